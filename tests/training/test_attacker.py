@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ironmargin as im
 from ironmargin.errors import IronmarginWarning
@@ -38,6 +39,37 @@ def gain(objective, model, x, y, x_adv):
 def test_float32_finds_the_plain_attacks_point(kind, batch_norm):
     model, x, y = problem()
     objective = kind(THREAT, attack_steps=2, attack_batch_norm=batch_norm)
+    fast = attacker(model).perturb(objective, x, y, seeded())
+    assert (fast == objective.perturb(model, x, y, generator=seeded())).float().mean() > 0.995
+
+
+def test_after_the_first_attack_no_batch_norm_is_computed(monkeypatch):
+    model, x, y = problem()
+    objective, same = im.TRADES(THREAT, attack_steps=2), attacker(model)
+    first = same.perturb(objective, x, y, seeded())
+    monkeypatch.setattr(torch, "batch_norm", None)
+    assert torch.equal(same.perturb(objective, x, y, seeded()), first)
+
+
+def checkpointed(model, x):
+    return model[4:](checkpoint(model[1:4], model[0](x), use_reentrant=False))
+
+
+def branching_on(condition):
+    def forward(model, x):
+        features = model[:2](x)
+        return model[4:](model[2:4](features) + (features if condition(x) else 0))
+
+    return forward
+
+
+@pytest.mark.parametrize(
+    "forward", [checkpointed, branching_on(lambda x: len(x) > 2), branching_on(lambda x: x.requires_grad)]
+)
+def test_a_model_that_cannot_be_folded_gets_the_plain_attack(forward):
+    model, x, y = problem()
+    model.forward = lambda x: forward(model, x)
+    objective = im.AdversarialTraining(THREAT, attack_steps=2)
     fast = attacker(model).perturb(objective, x, y, seeded())
     assert (fast == objective.perturb(model, x, y, generator=seeded())).float().mean() > 0.995
 

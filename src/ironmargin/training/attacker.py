@@ -14,7 +14,7 @@ from ironmargin.objectives import Objective
 from ironmargin.runtime.guards import rewinding_randomness
 from ironmargin.training.folding import Folded, Layer, find_layers, lasting_tensors
 
-# Compiling takes up to a minute and saves about a tenth of an attack on a CPU, so it needs some ten minutes of attacks.
+# Compiling takes up to a minute and saves at most a tenth of an attack on a CPU, so it needs ten minutes of attacks.
 FLOPS_THAT_REPAY_COMPILING = 1e14
 
 
@@ -100,7 +100,10 @@ class Attacker:
         key = (x.shape[1:], *map(id, tensors), *(module.training for module in self.model.modules()))
         if key not in self._surveys:
             sample = x[:2].detach()
-            with torch.no_grad(), rewinding_randomness(x.device), FlopCounterMode(display=False) as counter:
-                layers = find_layers(self.model, sample)
+            with rewinding_randomness(x.device):
+                layers = find_layers(self.model, x)
+                # In a pass of its own: the counter's hooks would count as readers of every layer's output.
+                with torch.no_grad(), FlopCounterMode(display=False) as counter:
+                    self.model(sample)
             self._surveys = {key: _Survey(layers, counter.get_total_flops() / len(sample), tensors)}
         return self._surveys[key]

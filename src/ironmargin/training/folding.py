@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
@@ -18,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 LINEAR_MAPS = (functional.conv1d, functional.conv2d, functional.conv3d, functional.linear)
 METADATA = (int, torch.Size, torch.dtype, torch.device)
+_RECOMPUTES = "the model manages its saved activations"
 
 
 class Norm(NamedTuple):
@@ -90,9 +92,18 @@ def lasting_tensors(model: nn.Module) -> list[Tensor]:
 
 
 def find_layers(model: nn.Module, x: Tensor) -> list[Layer]:
-    """Watch one pass, in the model's present modes. The result holds its own tensors, so it follows their training."""
-    with _Watcher() as watcher:
-        output = model(x)
+    """Watch one pass of an attack, in the model's present modes.
+
+    The result holds the model's own tensors, so it follows their training. It is empty under activation checkpointing,
+    which would repeat part of the pass unfolded.
+    """
+    try:
+        with torch.enable_grad(), disable_saved_tensors_hooks(_RECOMPUTES), _Watcher() as watcher:
+            output = model(x.detach().requires_grad_())
+    except RuntimeError as error:
+        if _RECOMPUTES not in str(error):
+            raise
+        return []
     reads = watcher.reads + Counter(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
     owned = set(lasting_tensors(model))
 
