@@ -16,6 +16,9 @@ from ironmargin.training.averaging import Average
 from ironmargin.training.batches import Batch, Batches
 from ironmargin.training.config import TrainingConfig
 from ironmargin.training.cutmix import cutmix
+from ironmargin.training.epochs import describe_overfitting
+from ironmargin.training.muon import orthogonalise
+from ironmargin.training.optimizers import Optimizers
 from ironmargin.training.schedule import Schedule
 from ironmargin.training.step import Stepper
 from tests.training.helpers import quick
@@ -166,6 +169,24 @@ def test_a_run_whose_attack_is_too_weak_gets_a_stronger_one(tmp_path):
     with pytest.warns(im.IronmarginWarning, match="Catastrophic overfitting"), pytest.warns(match="barely move"):
         run = quick(tmp_path, weak | {"objective": "pgd-at", "training.radius_ramp": 0})
     assert run.metrics[-1]["attack_steps"] > run.metrics[0]["attack_steps"] == 1
+
+
+def test_overfitting_in_the_last_epoch_asks_for_a_new_run():
+    epoch = {"epoch": 4, "attack_steps": 1, "next_attack_steps": 3}
+    epoch |= {"train_adversarial_accuracy": 0.9, "validation_robust_accuracy": 0.0}
+    assert describe_overfitting(epoch, 5).endswith("Going from 1 attack step to 3.")
+    assert describe_overfitting(epoch, 4).endswith("Train again with objective.attack_steps=3.")
+
+
+@pytest.mark.parametrize("layer", [nn.Conv2d, nn.Conv3d])
+def test_muon_can_have_every_trainable_weight_and_keeps_to_float32_when_asked(layer, monkeypatch):
+    monkeypatch.setattr("ironmargin.training.muon.has_bfloat16", lambda device: True)
+    model = nn.Sequential(layer(2, 2, 1).requires_grad_(False), layer(2, 2, 1, bias=False))
+    weight = model[1].weight
+    nn.init.zeros_(weight).grad = torch.eye(2).view_as(weight)
+    Optimizers(model, [], config(optimizer="muon", muon_lr=0.5, precision="float32")).step(1.0)
+    expected = -0.5 * orthogonalise(torch.eye(2), allow_bfloat16=False)
+    torch.testing.assert_close(weight.detach().view(2, 2), expected)
 
 
 def test_every_example_comes_once_in_each_shuffle():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ironmargin.objectives import Objective, Standard
+from ironmargin.reporting.words import counted
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,12 @@ COLLAPSE_WARNING = (
 )
 
 
-def describe_overfitting(epoch: Mapping[str, Any]) -> str:
+def describe_overfitting(epoch: Mapping[str, Any], epochs: int) -> str:
+    now, more = counted(epoch["attack_steps"], "attack step"), epoch["next_attack_steps"]
+    cure = f"Going from {now} to {more}."
+    if epoch["epoch"] == epochs:
+        cure = f"No epoch is left to repair that. Train again with objective.attack_steps={more}."
     return (
         f"Catastrophic overfitting: {epoch['train_adversarial_accuracy']:.0%} of examples withstand the training "
-        f"attack, but only {epoch['validation_robust_accuracy']:.0%} withstand PGD-40. Going from "
-        f"{epoch['attack_steps']} attack steps to {epoch['next_attack_steps']}."
+        f"attack, but only {epoch['validation_robust_accuracy']:.0%} withstand PGD-40. {cure}"
     )

@@ -143,7 +143,7 @@ class Loop:
         if due:
             self._say(epochs.describe_epoch(epoch, self._epochs))
         if epoch["next_attack_steps"] != epoch["attack_steps"]:
-            self._warn(epochs.describe_overfitting(epoch))
+            self._warn(epochs.describe_overfitting(epoch, self._epochs))
         for callback in self.callbacks if self.world.is_writer else ():
             callback(dict(epoch))
 

@@ -15,13 +15,13 @@ QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 4
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """About U·Vᵀ for `matrix` = U·S·Vᵀ, by Newton–Schulz iteration; bfloat16 where the device has it."""
+def orthogonalise(matrix: Tensor, allow_bfloat16: bool = True) -> Tensor:
+    """About U·Vᵀ for `matrix` = U·S·Vᵀ, by Newton–Schulz iteration; bfloat16 where allowed and the device has it."""
     if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
+        return orthogonalise(matrix.T, allow_bfloat16).T
     a, b, c = QUINTIC
     x = matrix / matrix.norm().clamp(min=1e-12)
-    x = x.bfloat16() if has_bfloat16(x.device) else x
+    x = x.bfloat16() if allow_bfloat16 and has_bfloat16(x.device) else x
     for _ in range(ITERATIONS):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
@@ -35,8 +35,16 @@ class Muon(torch.optim.Optimizer):
     w ← (1 − lr·weight_decay)·w − lr·√max(1, rows/columns)·orthogonalise(g + momentum·m).
     """
 
-    def __init__(self, params: ParamsT, lr: float = 0.02, momentum: float = 0.9, weight_decay: float = 0.05) -> None:
-        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.02,
+        momentum: float = 0.9,
+        weight_decay: float = 0.05,
+        allow_bfloat16: bool = True,
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "allow_bfloat16": allow_bfloat16}
+        super().__init__(params, defaults)
         if any(weight.ndim < 2 for group in self.param_groups for weight in group["params"]):
             raise InputError("Muon updates only matrices and convolutions. Give biases and norms to another optimiser.")
 
@@ -57,6 +65,6 @@ class Muon(torch.optim.Optimizer):
         # Channels go last, which copies nothing for channels-last weights and gives every layout the same rounding.
         direction = gradient.add(velocity, alpha=group["momentum"]).movedim(1, -1)
         matrix = direction.reshape(len(weight), -1).contiguous()
-        update = orthogonalise(matrix).reshape(direction.shape).movedim(-1, 1).to(weight.dtype)
+        update = orthogonalise(matrix, group["allow_bfloat16"]).reshape(direction.shape).movedim(-1, 1).to(weight.dtype)
         rate = group["lr"] * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
         weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)

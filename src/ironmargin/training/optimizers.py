@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from ironmargin.training.config import TrainingConfig
 from ironmargin.training.muon import Muon
 
+_MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
 
 class Optimizers:
     """SGD with Nesterov momentum, AdamW, or Muon for the hidden weights with SGD for the rest.
@@ -23,7 +25,7 @@ class Optimizers:
         self.parameters = list(trainable.values())
         in_head, hidden = set(head), set()
         if config.optimizer == "muon":
-            layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)]
+            layers = [layer for layer in model.modules() if isinstance(layer, _MATRIX_LAYERS)]
             hidden = {layer.weight for layer in layers[1:]} - in_head
 
         def groups(parameters: list[nn.Parameter], lr: float, decay: float | None) -> list[dict[str, Any]]:
@@ -33,15 +35,17 @@ class Optimizers:
                 sorted_out.setdefault((rate, decay if parameter.ndim > 1 else 0.0), []).append(parameter)
             return [{"params": members, "peak_lr": r, "weight_decay": d} for (r, d), members in sorted_out.items()]
 
-        plain = groups([p for p in self.parameters if p not in hidden], config.lr, config.weight_decay)
         fused = all(parameter.device.type in ("cpu", "cuda") for parameter in self.parameters)
-        self._optimizers: list[torch.optim.Optimizer] = [
-            torch.optim.AdamW(plain, betas=(config.momentum, 0.999), fused=fused)
-            if config.optimizer == "adamw"
-            else torch.optim.SGD(plain, momentum=config.momentum, nesterov=config.momentum > 0, fused=fused)
-        ]
+        self._optimizers: list[torch.optim.Optimizer] = []
+        if plain := groups([p for p in self.parameters if p not in hidden], config.lr, config.weight_decay):
+            self._optimizers.append(
+                torch.optim.AdamW(plain, betas=(config.momentum, 0.999), fused=fused)
+                if config.optimizer == "adamw"
+                else torch.optim.SGD(plain, momentum=config.momentum, nesterov=config.momentum > 0, fused=fused)
+            )
         if orthogonal := groups([p for p in self.parameters if p in hidden], config.muon_lr, config.muon_weight_decay):
-            self._optimizers.append(Muon(orthogonal, momentum=config.momentum))
+            narrow = config.precision != "float32"
+            self._optimizers.append(Muon(orthogonal, momentum=config.momentum, allow_bfloat16=narrow))
 
     def step(self, rate_factor: float) -> None:
         """Update the weights at this share of the peak rates, and clear the gradients."""

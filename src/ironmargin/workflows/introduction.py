@@ -15,6 +15,9 @@ def introduction(plan: Plan, path: Path, world: World, changes: Mapping[str, Any
     steps = counted(objective.attack_steps, f"{objective.attack_rule} step")
     attack = f"{steps}, attack_maximises={objective.attack_maximises}"
     epochs = counted(training.epochs or 0, "epoch")
+    rates = f"{training.optimizer} at {training.lr:g}"
+    if training.optimizer == "muon":
+        rates = f"muon at {training.muon_lr:g} with sgd at {training.lr:g}"
     rows = {
         "Data": f"{data.name}: {len(plan.train):,} examples and {len(plan.held_out or ()):,} held out, "
         f"{len(data.class_names)} classes, shape {'×'.join(map(str, data.input_shape))}",
@@ -22,7 +25,7 @@ def introduction(plan: Plan, path: Path, world: World, changes: Mapping[str, Any
         "Objective": str(objective),
         "Attack": "" if plan.config.objective["name"] == "standard" else attack,
         "Model": f"{plan.config.model.spec}, {sum(weight.numel() for weight in plan.model.parameters()):,} parameters",
-        "Training": f"{epochs}, batch {training.batch_size}, {training.optimizer} at {training.lr:g}, "
+        "Training": f"{epochs}, batch {training.batch_size}, {rates}, "
         f"augmentation: {', '.join(training.augment or ()) or 'none'}"
         + f", classes balanced by {training.balance}"
         * (training.balance != "none"),
