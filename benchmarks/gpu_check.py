@@ -24,6 +24,7 @@ from ironmargin.runtime.devices import resolve_device
 from ironmargin.workflows.config import parse_assignments, read_config
 
 RECIPE = "cifar10-preact-resnet-18"
+GOAL_ACCURACY, GOAL_SECONDS = 0.5, 300  # on one H100
 
 
 def cuda_tests(scratch: Path) -> dict[str, Any]:
@@ -50,10 +51,12 @@ def recipe(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     }
     run = im.train(settings | parse_assignments(options.set), data=options.data, out=scratch / "run")
     assert run.evaluation is not None
+    seconds = sum(epoch["seconds"] for epoch in run.metrics)
     return {
         "name": RECIPE,
         "changes": options.set,
-        "training_seconds": sum(epoch["seconds"] for epoch in run.metrics),
+        "training_seconds": seconds,
+        "met_goal": run.evaluation["robust_accuracy"] >= GOAL_ACCURACY and seconds <= GOAL_SECONDS,
         **{key: run.evaluation[key] for key in ("protocol", "examples", "clean_accuracy", "robust_accuracy")},
     }
 

@@ -23,7 +23,7 @@ from benchmarks.scoring import describe, scored
 from ironmargin.runs.files import read_json, write_json
 
 CPU = torch.device("cpu")
-# Chosen on held-out images by short_run.yaml: the shortest run that matches the usual way there.
+# The shorter of short_run.yaml's two runs: on held-out images it already matches usual_rate.yaml's best.
 OURS = {
     "model.spec": "cnn",
     "threat.eps": cifar.EPS,

@@ -53,7 +53,8 @@ def contenders(spec: str, batch_size: int, device: torch.device) -> dict[str, Co
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """The best of twenty products of large square matrices, in floating-point operations a second.
 
-    Half are 1×1 convolutions, which go to another library: on an AMD CPU, whole steps have outrun `matmul`.
+    Half are 1×1 convolutions, which go to another library: on an AMD CPU, whole steps have outrun `matmul`. On a GPU
+    they use TF32, as the steps' convolutions do.
     """
     side = 2048 if device.type == "cpu" else 8192
     matrix = torch.rand(side, side, generator=torch.Generator().manual_seed(0)).to(device, dtype)
@@ -67,7 +68,6 @@ def measure(spec: str, batch_size: int, device: torch.device, rounds: int) -> di
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         step_contenders.network(spec).eval()(torch.zeros(1, *cifar.SHAPE))
     flops = counter.get_total_flops() * batch_size * PASSES
-    torch.backends.cuda.matmul.allow_tf32 = True  # as float32 convolutions are on a GPU
     rates = {"float32": matrix_rate(device, torch.float32)}
     if has_bfloat16(device):
         rates["bfloat16"] = matrix_rate(device, torch.bfloat16)
