@@ -14,16 +14,22 @@ compare:
     trades:
       grid:
         - {objective.beta: [6, 3, 10]}
+        - {objective.beta: [10, 6], training.radius_ramp: 0.6}
     pgd-at:
       grid:
-        - {training.radius_ramp: [0.2, 0.6, 1]}
+        - {training.radius_ramp: [0.2, 0.6, 1, 0.4]}
+        - {training.radius_ramp: 0.4, objective.label_smoothing: 0.2}
     psal:
       objective: {auxiliary: logistic, scores: softmax, squared: true}
       grid:
         - {objective.rho: 1, objective.nu: [1, 0.7]}
         - {objective.rho: 0.5, objective.nu: 2}
+        - {objective.rho: 0.2, objective.nu: 7}
+        - {objective.rho: 1, objective.nu: 1, training.radius_ramp: 0.6}
     adv-comp-sum:
       objective: {tau: 0.4, scores: softmax, squared: true}
       grid:
         - {objective.rho: 1, objective.nu: [1, 0.5]}
         - {objective.rho: 0.5, objective.nu: 1.5}
+        - {objective.rho: 0.2, objective.nu: 2.5}
+        - {objective.rho: 1, objective.nu: 0.7, training.radius_ramp: 0.6}

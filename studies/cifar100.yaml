@@ -1,4 +1,4 @@
-# A hundred classes: 60 training images of each CIFAR-100 class. Every objective has four trials.
+# A hundred classes: 60 training images of each CIFAR-100 class. Every objective has five trials.
 data: cifar100-subset
 model: cnn
 threat: {norm: linf, eps: 8/255}
@@ -11,17 +11,19 @@ compare:
   min_clean: 20%
   objectives:
     trades:
-      grid: {objective.beta: [3, 6, 12, 24]}
+      grid: {objective.beta: [3, 6, 12, 24, 48]}
     adv-comp-sum:
       objective: {tau: 0.4, scores: softmax, squared: true}
       grid:
         - {objective.rho: 1, objective.nu: [0.1, 1]}
         - {objective.rho: 0.2, objective.nu: [1, 2.5]}
+        - {objective.rho: 0.5, objective.nu: 1.5}
     psal:
       objective: {auxiliary: logistic, scores: softmax, squared: true}
       grid:
         - {objective.rho: 1, objective.nu: [0.5, 1]}
         - {objective.rho: 0.2, objective.nu: [4, 10]}
+        - {objective.rho: 0.5, objective.nu: 2}
     psal-exponential:
       objective: {name: psal, auxiliary: exponential, rho: 0.3, scores: softmax, squared: true}
-      grid: {objective.nu: [1.5, 3, 6, 12]}
+      grid: {objective.nu: [1.5, 3, 6, 12, 24]}

@@ -10,10 +10,14 @@ compare:
   seeds: 1
   objectives:
     trades:
-      grid: {objective.beta: [3, 6, 12]}
+      grid: {objective.beta: [3, 6, 12, 1.5]}
     adv-comp-sum:
-      objective: {tau: 0.4, rho: 1, scores: softmax, squared: true}
-      grid: {objective.nu: [0.3, 1, 3]}
+      objective: {tau: 0.4, scores: softmax, squared: true}
+      grid:
+        - {objective.rho: 1, objective.nu: [0.3, 1, 3]}
+        - {objective.rho: 0.5, objective.nu: 1.5}
     psal:
-      objective: {auxiliary: logistic, rho: 1, scores: softmax, squared: true}
-      grid: {objective.nu: [0.3, 1, 3]}
+      objective: {auxiliary: logistic, scores: softmax, squared: true}
+      grid:
+        - {objective.rho: 1, objective.nu: [0.3, 1, 3]}
+        - {objective.rho: 0.5, objective.nu: 2}
