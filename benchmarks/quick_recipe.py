@@ -2,8 +2,8 @@
 
     python -m benchmarks.quick_recipe CIFAR10_FOLDER RUN [--epochs N] [--out FILE.json]
 
-The same command resumes. The run may share the machine, so `--out` also times its step on all cores, which wants an
-idle one.
+The same command resumes, and under torchrun it shares out the work. The run may share the machine, so `--out` also
+times its step on all cores, which wants an idle one.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from benchmarks.interleaved import describe_machine, race
 from benchmarks.scoring import describe, scored
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import write_json
+from ironmargin.runtime.world import World
 from ironmargin.workflows.config import flattened, read_config
 
 PROTOCOLS = ("fast", "autoattack")
@@ -41,8 +42,13 @@ def main() -> None:
     options = parser.parse_args()
     settings = read_config("cifar10-quick", {"evaluation.split": "none"})
     settings["training"]["epochs"] = options.epochs or settings["training"]["epochs"]
-    run = im.train(settings, data=options.data, out=options.run, resume=True)
-    scores = [scored(lambda: run.model, options.data, run.path, protocol) for protocol in options.protocols]
+    with World.join("cpu") as world:
+        if options.out and world.size > 1:
+            parser.error("--out times one process on all cores. Repeat the command with it, and without torchrun.")
+        run = im.train(settings, data=options.data, out=options.run, resume=True)
+        scores = [scored(lambda: run.model, options.data, run.path, protocol, world) for protocol in options.protocols]
+    if not world.is_writer:
+        return
     print(*map(describe, scores), sep="\n")
     if options.out:
         as_run = {
