@@ -1,4 +1,4 @@
-# Fashion-MNIST, with every loss at its published settings and no tuning.
+# Fashion-MNIST, with every loss at its default settings and no tuning.
 data: fashion-mnist
 model: cnn
 threat: {norm: linf, eps: 0.1}
@@ -12,6 +12,6 @@ compare:
     trades:
       objective: {beta: 6}
     adv-comp-sum:
-      objective: {tau: 0.4, rho: 1, nu: 1, scores: softmax, squared: true}
+      objective: {tau: 0.4, rho: 0.5, nu: 1.5, scores: softmax, squared: true}
     psal:
-      objective: {auxiliary: logistic, rho: 1, nu: 1, scores: softmax, squared: true}
+      objective: {auxiliary: logistic, rho: 0.5, nu: 2, scores: softmax, squared: true}

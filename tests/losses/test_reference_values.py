@@ -49,13 +49,13 @@ def test_max_sum_and_constrained_losses(reference, dtype, tolerance):
 @PRECISIONS
 def test_smooth_terms(reference, dtype, tolerance):
     threat = im.Linf(1, bounds=None)
-    plain = {"scores": "logits", "squared": False}
+    plain = {"nu": 1, "scores": "logits", "squared": False}
     objectives = [
         ("max_term", im.PSAL(threat, form="max", **plain)),
         ("sum_term_l2", im.PSAL(threat, **plain)),
         ("sum_term_l2", im.AdvCompSum(threat, **plain)),
-        ("sum_term_l2_squared", im.PSAL(threat, scores="logits")),
-        ("sum_term_l2_squared", im.AdvCompSum(threat, scores="logits")),
+        ("sum_term_l2_squared", im.PSAL(threat, nu=1, scores="logits")),
+        ("sum_term_l2_squared", im.AdvCompSum(threat, nu=1, scores="logits")),
         ("constrained_term_l2_centred", im.PSAL(threat, form="constrained", **plain)),
     ]
     for record in reference["smooth_terms"]:

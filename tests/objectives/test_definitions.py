@@ -49,9 +49,21 @@ def test_psal_clean_terms(scores, form, loss, auxiliary):
     torch.testing.assert_close(found.clean, loss(h.softmax(1), y, auxiliary=auxiliary, rho=0.3, reduction="none"))
 
 
+def test_the_defaults_are_those_that_the_studies_chose():
+    comp_sum, psal = im.AdvCompSum(FREE), im.PSAL(FREE)
+    assert (comp_sum.tau, comp_sum.rho, comp_sum.nu, comp_sum.scores, comp_sum.squared) == (
+        0.4,
+        0.5,
+        1.5,
+        "softmax",
+        True,
+    )
+    assert (psal.auxiliary, psal.rho, psal.nu, psal.scores, psal.squared) == ("logistic", 0.5, 2, "softmax", True)
+
+
 def test_one_logit_forms():
     h, h_adv, y = torch.tensor([2.0, -1.0]), torch.tensor([0.5, -3.0]), torch.tensor([1, 1])
-    psal = terms(im.PSAL(FREE, form="binary", squared=False), h, h_adv, y)
+    psal = terms(im.PSAL(FREE, form="binary", rho=1, nu=1, squared=False), h, h_adv, y)
     torch.testing.assert_close(psal.clean, F.softplus(-(h / 2).tanh()) / math.log(2))
     torch.testing.assert_close(psal.adversarial, (h / 2).tanh() - (h_adv / 2).tanh())
     trades = terms(im.TRADES(FREE, binary=True, beta=4), h, h_adv, y)
@@ -96,7 +108,7 @@ def test_gradients_flow_through_both_points(scores):
 def test_the_cap_continues_the_loss_along_its_tangent():
     h = torch.tensor([[0.0, 19.0], [0.0, 25.0]], dtype=torch.float64, requires_grad=True)
     y = torch.zeros(2, dtype=torch.long)
-    for objective in (im.Standard(tau=0), im.PSAL(FREE, auxiliary="exponential", scores="logits")):
+    for objective in (im.Standard(tau=0), im.PSAL(FREE, auxiliary="exponential", rho=1, scores="logits")):
         clean = terms(objective, h, h.detach(), y).clean
         assert clean.tolist() == pytest.approx([math.exp(19), 6 * math.exp(20)], rel=1e-7)
         slopes = torch.autograd.grad(clean.sum(), h)[0][:, 1]
@@ -139,10 +151,10 @@ def test_the_maximiser_reaches_the_supremum_on_a_linear_model(rule, p, dual):
     reach = 0.3 * torch.linalg.vector_norm(model.weight.detach(), dual)
     worst = (2 * y - 1) * model(x).detach().squeeze(1) - reach
     attack = {"attack_rule": rule, "attack_steps": 20, "attack_step_size": 0.5}
-    plain = {"scores": "logits", "squared": False, **attack}
+    plain = {"nu": 1, "scores": "logits", "squared": False, **attack}
     for objective, supremum in [
         (im.AdvCompSum(threat, **plain), reach),
-        (im.PSAL(threat, scores="logits", **attack), reach**2),
+        (im.PSAL(threat, nu=1, scores="logits", **attack), reach**2),
         (im.PSAL(threat, form="binary", **plain), reach),
         (im.PSAL(threat, form="constrained", **plain), reach / 2),
         (im.AdversarialTraining(threat, **attack), F.softplus(-worst)),

@@ -8,7 +8,15 @@ import ironmargin as im
 from ironmargin import theory
 
 EPS = 0.05
-COVERED = {"name": "psal", "form": "binary", "auxiliary": "margin", "scores": "logits", "squared": False}
+COVERED = {
+    "name": "psal",
+    "rho": 1,
+    "nu": 1,
+    "form": "binary",
+    "auxiliary": "margin",
+    "scores": "logits",
+    "squared": False,
+}
 
 
 @pytest.fixture(scope="module")

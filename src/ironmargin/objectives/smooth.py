@@ -17,8 +17,8 @@ from ironmargin.settings import check_flag, check_number
 
 @dataclass(frozen=True, kw_only=True)
 class _Smooth(Objective):
-    rho: float = 1.0
-    nu: float = 1.0
+    rho: float = 0.5  # the papers' 1 learns slowly with many classes
+    nu: float
     scores: str = "softmax"
     squared: bool = True
 
@@ -55,6 +55,7 @@ class AdvCompSum(_Smooth):
     Shapes and the attack's options are those of `Objective`.
     """
 
+    nu: float = 1.5
     tau: float = 0.4
 
     def __post_init__(self) -> None:
@@ -85,6 +86,7 @@ class PSAL(_Smooth):
     `Objective`.
     """
 
+    nu: float = 2.0
     form: str = "sum"
     auxiliary: str | Auxiliary = "logistic"
 

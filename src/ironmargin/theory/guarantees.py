@@ -11,10 +11,10 @@ from ironmargin.theory.adversarial_bounds import kappa, smallest_nu
 from ironmargin.theory.auxiliaries import auxiliary_function
 
 # The objectives' options and defaults. This package may not import them, so a test keeps the two in step.
-_SMOOTH = {"rho": 1.0, "nu": 1.0, "scores": "softmax", "squared": True}
+_SMOOTH = {"rho": 0.5, "scores": "softmax", "squared": True}
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "adv-comp-sum": {"tau": 0.4, **_SMOOTH},
-    "psal": {"form": "sum", "auxiliary": "logistic", **_SMOOTH},
+    "adv-comp-sum": {"tau": 0.4, "nu": 1.5, **_SMOOTH},
+    "psal": {"form": "sum", "auxiliary": "logistic", "nu": 2.0, **_SMOOTH},
     "trades": {"beta": 6.0, "binary": False},
     "pgd-at": {"loss": None},
     "mart": {"beta": 5.0},

@@ -77,7 +77,7 @@ def validation_defaults(
 
 
 def objective_defaults(section: dict[str, Any], examples: int) -> dict[str, Any]:
-    """Where the trainer departs from the constructors, whose defaults are the papers' and never change."""
+    """Where the trainer departs from the constructors, whose defaults never change."""
     if section["name"] == "standard" or section.get("attack_rule", "sign") != "sign":
         return section
     sizes = section.get("attack_step_size")

@@ -9,7 +9,9 @@ threat:
   eps: 8/255
 objective:
   name: adv-comp-sum
-  nu: 1.0
+  tau: 0.4
+  rho: 1
+  nu: 1
   attack_steps: 3
   attack_step_size: [1.25, 0.75, 0.5]
   attack_maximises: guided

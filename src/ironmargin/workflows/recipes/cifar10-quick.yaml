@@ -7,6 +7,8 @@ threat:
   eps: 8/255
 objective:
   name: adv-comp-sum
+  tau: 0.4
+  rho: 1
   nu: 0.9
   attack_steps: 2
   attack_maximises: guided
