@@ -14,11 +14,11 @@ compare:
     trades:
       grid:
         - {objective.beta: [6, 3, 10]}
-        - {objective.beta: [10, 6], training.radius_ramp: 0.6}
+        - {objective.beta: [10, 6, 4.5], training.radius_ramp: 0.6}
     pgd-at:
       grid:
         - {training.radius_ramp: [0.2, 0.6, 1, 0.4]}
-        - {training.radius_ramp: 0.4, objective.label_smoothing: 0.2}
+        - {training.radius_ramp: 0.4, objective.label_smoothing: [0.2, 0.4]}
     psal:
       objective: {auxiliary: logistic, scores: softmax, squared: true}
       grid:
@@ -26,6 +26,7 @@ compare:
         - {objective.rho: 0.5, objective.nu: 2}
         - {objective.rho: 0.2, objective.nu: 7}
         - {objective.rho: 1, objective.nu: 1, training.radius_ramp: 0.6}
+        - {objective.rho: 2, objective.nu: 0.33}
     adv-comp-sum:
       objective: {tau: 0.4, scores: softmax, squared: true}
       grid:
@@ -33,3 +34,4 @@ compare:
         - {objective.rho: 0.5, objective.nu: 1.5}
         - {objective.rho: 0.2, objective.nu: 2.5}
         - {objective.rho: 1, objective.nu: 0.7, training.radius_ramp: 0.6}
+        - {objective.rho: 2, objective.nu: 0.2}
