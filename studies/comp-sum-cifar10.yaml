@@ -8,7 +8,7 @@ evaluation: {radii: none}
 compare:
   seeds: 3
   baseline: τ = 1
-  grid: {training.lr: [0.05, 0.2, 0.8]}
+  grid: {training.lr: [0.0125, 0.05, 0.2, 0.8]}
   objectives:
     τ = 0:
       objective: {name: standard, tau: 0}
