@@ -15,7 +15,11 @@ compare:
       objective: {name: adv-comp-sum, tau: 0.4, rho: 1, nu: 0.3, scores: logits, squared: true}
     plain norm:
       objective: {name: adv-comp-sum, tau: 0.4, rho: 0.5, nu: 1, scores: softmax, squared: false}
+    plain norm, larger ν:
+      objective: {name: adv-comp-sum, tau: 0.4, rho: 0.5, nu: 1.5, scores: softmax, squared: false}
     τ = 1:
       objective: {name: adv-comp-sum, tau: 1, rho: 0.5, nu: 0.5, scores: softmax, squared: true}
+    τ = 1, smaller ν:
+      objective: {name: adv-comp-sum, tau: 1, rho: 0.5, nu: 0.25, scores: softmax, squared: true}
     guaranteed:
       objective: {name: adv-comp-sum, tau: 0.4, rho: 1, nu: 3, scores: logits, squared: false}
