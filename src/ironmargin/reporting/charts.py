@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from ironmargin.reporting.point_labels import Point, PointLabels
 from ironmargin.reporting.results import Results, Row, Trial
 from ironmargin.reporting.tables import one_line
 from ironmargin.reporting.words import PROTOCOLS, SPLITS, percent, value_text
@@ -165,14 +166,14 @@ def final_plane(axes: Axes, results: Results) -> None:
     _plane(axes, handles, SPLITS[results.setting.split], results.setting.protocol)
 
 
-def _point(trial: Trial) -> tuple[float, float]:
+def _point(trial: Trial) -> Point:
     return trial.clean_accuracy or 0.0, trial.robust_accuracy or 0.0
 
 
 def trials_plane(axes: Axes, results: Results) -> None:
     """Every trial that gave a model. A line joins those that no other trial of the objective beats on both counts."""
     handles, count = {}, sum(len(row.trials) for row in results.objectives)
-    offsets = itertools.cycle([(0, 8), (0, -15), (-14, 4), (14, 4)])  # objectives often land close together
+    names: list[tuple[str, Point, str]] = []
     for row, look in _series(results):
         if not (trials := [trial for trial in row.trials if trial.status == "done"]):
             continue
@@ -182,15 +183,13 @@ def trials_plane(axes: Axes, results: Results) -> None:
         varied = dict.fromkeys(key.rpartition(".")[2] for trial in trials for key in trial.settings)
         label = f"{row.label} ({', '.join(varied)})" if varied and count <= _MOST_NAMED_TRIALS else row.label
         (handles[label],) = axes.plot(*zip(*points, strict=True), linestyle="", markersize=5, **look)
-        offset = next(offsets)
         for trial in trials:
             if trial.settings == row.chosen:
                 axes.plot(*_point(trial), "o", color=look["color"], fillstyle="none", markersize=12)
-            if count <= _MOST_NAMED_TRIALS and (len(trial.settings) == 1 or _point(trial) in front):
-                name = one_line(", ".join(map(value_text, trial.settings.values())))
-                axes.annotate(
-                    name, _point(trial), offset, textcoords="offset points", size=8, color=look["color"], ha="center"
-                )
+            name = one_line(", ".join(map(value_text, trial.settings.values())))
+            names.insert(0 if trial.settings == row.chosen else len(names), (name, _point(trial), look["color"]))
+    if count <= _MOST_NAMED_TRIALS:
+        axes.add_artist(PointLabels(axes, names, [point for _, point, _ in names]))
     if (floor := results.setting.floor) is not None:
         handles["clean floor"] = axes.axvline(floor, color=INK, linestyle=":", linewidth=1)
     _plane(axes, handles, "held-out", results.setting.trial_protocol)
