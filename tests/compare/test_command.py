@@ -210,8 +210,10 @@ def test_results_hold_no_path_and_follow_the_datas_content(cli, tmp_path):
 
     moved = home.rename(tmp_path / "elsewhere")
     assert "split: 0 to do" in compare(moved, "--dry-run").out
+    assert "on other data" not in compare(moved, "--seeds", "2", "--dry-run").out
     np.savez(moved / "more.npz", image=images[700:800], label=digits.target[700:800])
-    assert "split: 1 to do" in compare(moved, "--dry-run").out
+    printed = compare(moved, "--dry-run").out
+    assert "split: 1 to do" in printed and "these settings on other data" in printed
 
 
 @pytest.mark.parametrize(

@@ -112,10 +112,21 @@ def _outline(design: Design, runs: dict[str, RunRecord], out: Path) -> str:
     if study.is_tuned:
         each = len(results.objectives[0].trials)
         lines.append(f"Trials     {each} each, on {setting.held_out:,} held-out examples: {len(trials)} to do")
-    left = "after the trials" if trials else f"{len(design.final_jobs(runs, out))} to do"
+    waiting = trials or design.final_jobs(runs, out)
+    left = "after the trials" if trials else f"{len(waiting)} to do"
     lines.append(f"Runs       {counted(setting.seeds, 'seed')} each, on the {setting.split} split: {left}")
     notes = dict.fromkeys(one_line(note) for candidate in design.every_candidate for note in candidate.notes)
-    return "\n".join([*notes, *lines, f"Folder     {out}"])
+    lines.append(f"Folder     {out}")
+    if any(_ran_on_other_data(job, runs) for job in waiting):
+        lines.append(
+            f"{FILE_NAME} has runs with these settings on other data or starting weights; even the examples' order "
+            "counts. They stay in it, but the tables will show new runs. To keep the two apart, choose another --out."
+        )
+    return "\n".join([*notes, *lines])
+
+
+def _ran_on_other_data(job: Job, runs: dict[str, RunRecord]) -> bool:
+    return job.path.name not in runs and any(map(job.candidate.has_settings_of, runs.values()))
 
 
 def _carry_out(waiting: Sequence[Job], jobs: int, device: str, stage: str) -> Iterator[tuple[Job, RunRecord]]:

@@ -51,15 +51,15 @@ class Candidate:
     def with_seed(self, seed: int) -> "Candidate":
         return replace(self, settings=self.settings | {"seed": seed}, config=self.config | {"seed": seed})
 
-    def name_among(self, runs: Mapping[str, RunRecord]) -> str:
-        """The name of the recorded run that this is, or a new one.
+    def has_settings_of(self, run: RunRecord) -> bool:
+        """A setting that a later version adds is missing from older records, and counts only if asked for."""
+        agrees = run.config.items() <= self.config.items()
+        return agrees and flattened(self.settings).keys() & self.config.keys() <= run.config.keys()
 
-        A setting that a later version of ironmargin adds is missing from older records, and counts only if asked for.
-        """
-        asked = flattened(self.settings).keys() & self.config.keys()
+    def name_among(self, runs: Mapping[str, RunRecord]) -> str:
+        """The name of the recorded run that this is, or a new one."""
         for name, run in runs.items():
-            agrees = run.fingerprint == self.fingerprint and run.config.items() <= self.config.items()
-            if agrees and asked <= run.config.keys():
+            if run.fingerprint == self.fingerprint and self.has_settings_of(run):
                 return name
         return f"{self.config['objective.name']}-{digest_of([sorted(self.config.items()), self.fingerprint])[:10]}"
 
