@@ -23,3 +23,5 @@ compare:
       objective: {name: adv-comp-sum, tau: 1, rho: 0.5, nu: 0.25, scores: softmax, squared: true}
     guaranteed:
       objective: {name: adv-comp-sum, tau: 0.4, rho: 1, nu: 3, scores: logits, squared: false}
+    guaranteed, smaller ν:
+      objective: {name: adv-comp-sum, tau: 0.4, rho: 1, nu: 1, scores: logits, squared: false}
