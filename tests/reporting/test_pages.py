@@ -14,8 +14,8 @@ from PIL import Image
 
 import ironmargin as im
 from ironmargin.reporting.tables import Table, as_latex, as_markdown, as_text
-from ironmargin.reporting.words import percent
 from ironmargin.runs.files import read_tensors
+from ironmargin.words import percent
 from tests.reporting.helpers import AWKWARD, QUICK
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ironmargin.reporting.tables import one_line
-from ironmargin.reporting.words import duration
 from ironmargin.runs.yaml_files import dump_yaml
+from ironmargin.words import duration
 from ironmargin.workflows.dry_run import dry_run
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ironmargin.reporting.results import Gap, Results, Row, Spread, Trial
 from ironmargin.reporting.tables import Table
-from ironmargin.reporting.words import PROTOCOLS, SPLITS, counted, duration, percent, settings_text
+from ironmargin.words import PROTOCOLS, SPLITS, counted, duration, percent, settings_text
 
 _SPREADS = ("clean", "pgd40", "robust", "balanced_robust")
 _CHOICES = {

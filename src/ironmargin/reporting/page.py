@@ -5,8 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ironmargin import __version__
-from ironmargin.reporting import words
+from ironmargin import __version__, words
 from ironmargin.reporting.examples import png_address
 
 

@@ -10,11 +10,11 @@ from ironmargin.errors import InputError
 from ironmargin.reporting import charts
 from ironmargin.reporting.examples import read_examples
 from ironmargin.reporting.page import render
-from ironmargin.reporting.words import SPLITS, counted, duration, last_part
 from ironmargin.runs.directory import Manifest, RunDirectory
 from ironmargin.runs.files import read_json
 from ironmargin.runs.yaml_files import dump_yaml
 from ironmargin.settings import format_radius
+from ironmargin.words import SPLITS, counted, duration, last_part
 
 EVALUATION_FORMAT_VERSION = 1  # the newest that this page can show
 _NEEDED = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ironmargin.objectives import Objective, Standard
-from ironmargin.reporting.words import counted
+from ironmargin.words import counted
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ironmargin.reporting.words import counted
 from ironmargin.runtime.devices import describe_hardware
 from ironmargin.runtime.world import World
+from ironmargin.words import counted
 from ironmargin.workflows.plan import Plan
 
 

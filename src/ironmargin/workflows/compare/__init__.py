@@ -11,10 +11,10 @@ from ironmargin.models import ModelConfig
 from ironmargin.reporting.comparison_page import FILES, write_comparison
 from ironmargin.reporting.results import FILE_NAME, Results, RunRecord, read_results
 from ironmargin.reporting.tables import one_line
-from ironmargin.reporting.words import counted, last_part, settings_text
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import locked, write_json, write_text
 from ironmargin.runtime import console
+from ironmargin.words import counted, last_part, settings_text
 from ironmargin.workflows.compare.design import Design, make_design
 from ironmargin.workflows.compare.jobs import Job, Measure, carry_out, side_by_side
 from ironmargin.workflows.compare.study import Study, read_study

@@ -12,9 +12,9 @@ from ironmargin.evaluation import EvaluationConfig
 from ironmargin.evaluation.journal import digest
 from ironmargin.models import ModelConfig, read_weights
 from ironmargin.reporting.results import RunRecord
-from ironmargin.reporting.words import last_part, settings_text
 from ironmargin.runtime.world import World
 from ironmargin.training.config import TrainingConfig
+from ironmargin.words import last_part, settings_text
 from ironmargin.workflows.compare.grids import Point
 from ironmargin.workflows.compare.study import Entry, Study
 from ironmargin.workflows.config import flattened, parse_config

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ironmargin.errors import InputError
 from ironmargin.reporting.results import RunRecord, Score
-from ironmargin.reporting.words import settings_text
 from ironmargin.runtime.console import progress
+from ironmargin.words import settings_text
 from ironmargin.workflows.compare.candidates import Candidate, check_distinct, resolve
 from ironmargin.workflows.compare.jobs import Job, Measure
 from ironmargin.workflows.compare.study import Study
