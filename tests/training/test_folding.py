@@ -80,8 +80,9 @@ def test_outputs_and_input_gradients_are_the_models_own_after_its_weights_move(n
     torch.testing.assert_close(folded, output_and_gradient(model, x))
 
 
-def test_folded_norms_do_not_run():
-    model, x = cnn((3, 8, 8), 4).eval(), torch.rand(2, 3, 8, 8)
+@pytest.mark.parametrize("name", ["cnn", "wrn"])
+def test_no_norm_runs_as_such(name):
+    model, x = MODELS[name][0]().eval(), torch.rand(2, 3, 8, 8)
     folded = Folded(find_layers(model, x))
     with torch.profiler.profile() as profile, folded:
         model(x)
@@ -97,5 +98,26 @@ def test_a_layer_kept_out_of_autocast_stays_in_float32():
 
     model, x = Wired(in_float32).eval(), torch.rand(2, 3, 8, 8)
     with torch.autocast("cpu"), Folded(find_layers(model, x)):
+        folded = model(x)
+    torch.testing.assert_close(folded, model(x))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_norm_that_no_layer_absorbs_keeps_its_inputs_layout_and_precision(layout, autocast):
+    model = Wired(lambda conv, norm, x: norm(conv(x).relu())).eval().to(memory_format=layout)
+    x = torch.rand(2, 3, 8, 8).contiguous(memory_format=layout)
+    scramble(model)
+    with torch.autocast("cpu", enabled=autocast):
+        expected = model(x)
+        with Folded(find_layers(model, x)):
+            folded = model(x)
+    torch.testing.assert_close(folded, expected, check_stride=True)
+
+
+def test_a_norm_in_training_mode_uses_the_batchs_statistics():
+    model, x = Wired(lambda conv, norm, x: norm(conv(x))).train(), torch.rand(2, 3, 8, 8)
+    scramble(model)
+    with Folded(find_layers(model, x)):
         folded = model(x)
     torch.testing.assert_close(folded, model(x))

@@ -122,7 +122,10 @@ def find_layers(model: nn.Module, x: Tensor) -> list[Layer]:
 
 
 class Folded(TorchFunctionMode):
-    """Inside `with Folded(layers):` the model uses its weights of this moment, folded and cast once."""
+    """Inside `with Folded(layers):` the model uses its weights of this moment, folded and cast once.
+
+    An eval-mode norm that no layer can absorb becomes one multiply-add, unless autocast has narrowed its input.
+    """
 
     def __init__(self, layers: list[Layer]) -> None:
         super().__init__()
@@ -137,4 +140,11 @@ class Folded(TorchFunctionMode):
             return func(x, *self.weights.get(id(weight), (weight, bias)), *rest, **options)
         if func is functional.batch_norm and id(args[1]) in self.absorbed:
             return args[0]
+        # With no layers the model may be checkpointed, and its second pass must save the same tensors as this one.
+        if func is functional.batch_norm and self.weights:
+            x, norm = args[0], Norm(*args[1:], **kwargs)
+            if not norm.training and x.dtype == norm.running_mean.dtype:
+                # On a CPU, this gradient takes a third of the time of batch_norm's.
+                scale, shift = (part.view(-1, *[1] * (x.ndim - 2)) for part in norm.as_affine())
+                return torch.addcmul(shift, x, scale)
         return func(*args, **kwargs)
