@@ -30,6 +30,16 @@ def weight_normalised():
     return model
 
 
+def beside_torchscript(function):
+    """TorchScript runs without telling Python which tensors it reads."""
+    scripted = torch.jit.CompilationUnit(f"def read(x):\n    return {function}\n").read
+    return Wired(lambda conv, norm, x: scripted(out := conv(x)).sum() + norm(out))
+
+
+def viewed_after_transposing(conv, norm, x):
+    return norm(conv(x).relu().transpose(2, 3)).view(len(x), -1)
+
+
 def sequence(*layers):
     return lambda: nn.Sequential(*layers)
 
@@ -49,6 +59,9 @@ MODELS = {
     "output changed in place": (lambda: Wired(lambda conv, norm, x: norm(conv(x).relu_())), 0),
     "convolution used twice": (lambda: Wired(lambda conv, norm, x: conv(norm(conv(x)))), 0),
     "norm used twice": (lambda: Wired(lambda conv, norm, x: norm(conv(norm(x)))), 0),
+    "output read by TorchScript": (lambda: beside_torchscript("x.tanh()"), 0),
+    "output changed by TorchScript": (lambda: beside_torchscript("x.mul_(2)"), 0),
+    "norm makes its input contiguous": (lambda: Wired(viewed_after_transposing), 0),
     "hooked": (hooked, 0),
     "weight normalised": (weight_normalised, 0),
 }

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import disable_saved_tensors_hooks
+from torch.autograd.graph import Node, disable_saved_tensors_hooks
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
@@ -70,6 +70,7 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.reads: Counter[Tensor] = Counter()  # tensors hash by identity
         self.layers: dict[Tensor, Layer] = {}  # by output
+        self.nodes: dict[Tensor, Node | None] = {}  # each output's, before anything can change it in place
         self.norms: list[tuple[Tensor, Norm]] = []  # with input
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,9 +81,22 @@ class _Watcher(TorchFunctionMode):
         if func in LINEAR_MAPS:
             _, weight, bias, _, _ = _linear_arguments(*args, **kwargs)
             self.layers[result] = Layer(weight, bias, result.dtype)
+            self.nodes[result] = result.grad_fn
         elif func is functional.batch_norm:
             self.norms.append((args[0], Norm(*args[1:], **kwargs)))
         return result
+
+
+def _count_gradient_paths(outputs: list[Tensor]) -> Counter[Node | None]:
+    """How many edges lead to each node of the autograd graph. They show TorchScript's reads, which no watcher sees."""
+    edges: Counter[Node | None] = Counter()
+    waiting = [output.grad_fn for output in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None:
+            edges[node] += 1
+            if edges[node] == 1:
+                waiting += [earlier for earlier, _ in node.next_functions]
+    return edges
 
 
 def lasting_tensors(model: nn.Module) -> list[Tensor]:
@@ -104,19 +118,23 @@ def find_layers(model: nn.Module, x: Tensor) -> list[Layer]:
         if _RECOMPUTES not in str(error):
             raise
         return []
-    reads = watcher.reads + Counter(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+    outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+    reads, paths = watcher.reads + Counter(outputs), _count_gradient_paths(outputs)
     owned = set(lasting_tensors(model))
 
     def is_private(*tensors: Tensor | None) -> bool:
         """Neither computed on the fly (weight normalisation) nor read a second time (tied weights)."""
         return all(tensor is None or (tensor in owned and reads[tensor] == 1) for tensor in tensors)
 
+    def has_one_reader(result: Tensor) -> bool:
+        return reads[result] == 1 and result.grad_fn is watcher.nodes[result] and paths[result.grad_fn] <= 1
+
     layers = {output: layer for output, layer in watcher.layers.items() if is_private(layer.weight, layer.bias)}
     for source, norm in watcher.norms:
         if norm.training or not is_private(norm.running_mean, norm.running_var, norm.weight, norm.bias):
             continue
         # Only where the ranks agree do the layer's outputs run along dimension 1, which the norm scales.
-        if source in layers and reads[source] == 1 and source.ndim == layers[source].weight.ndim:
+        if source in layers and has_one_reader(source) and source.ndim == layers[source].weight.ndim:
             layers[source].norm = norm
     return list(layers.values())
 
@@ -143,7 +161,9 @@ class Folded(TorchFunctionMode):
         # With no layers the model may be checkpointed, and its second pass must save the same tensors as this one.
         if func is functional.batch_norm and self.weights:
             x, norm = args[0], Norm(*args[1:], **kwargs)
-            if not norm.training and x.dtype == norm.running_mean.dtype:
+            # batch_norm makes any other layout contiguous, and a later .view may count on that.
+            is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+            if is_dense and not norm.training and x.dtype == norm.running_mean.dtype:
                 # On a CPU, this gradient takes a third of the time of batch_norm's.
                 scale, shift = (part.view(-1, *[1] * (x.ndim - 2)) for part in norm.as_affine())
                 return torch.addcmul(shift, x, scale)
