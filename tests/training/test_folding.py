@@ -60,7 +60,7 @@ MODELS = {
     "convolution used twice": (lambda: Wired(lambda conv, norm, x: conv(norm(conv(x)))), 0),
     "norm used twice": (lambda: Wired(lambda conv, norm, x: norm(conv(norm(x)))), 0),
     "output read by TorchScript": (lambda: beside_torchscript("x.tanh()"), 0),
-    "output changed by TorchScript": (lambda: beside_torchscript("x.mul_(2)"), 0),
+    "output changed by TorchScript": (lambda: beside_torchscript("x.mul_(2).detach()"), 0),
     "norm makes its input contiguous": (lambda: Wired(viewed_after_transposing), 0),
     "hooked": (hooked, 0),
     "weight normalised": (weight_normalised, 0),
