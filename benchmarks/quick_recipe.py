@@ -17,10 +17,10 @@ import ironmargin as im
 from benchmarks import step_contenders
 from benchmarks.interleaved import describe_machine, race
 from benchmarks.scoring import describe, scored
+from ironmargin.config.settings import flattened, read_config
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import write_json
 from ironmargin.runtime.world import World
-from ironmargin.workflows.config import flattened, read_config
 
 PROTOCOLS = ("fast", "autoattack")
 CPU = torch.device("cpu")

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from matplotlib.figure import Figure, SubFigure
 
+from ironmargin.formatting import PROTOCOLS, last_part
 from ironmargin.reporting import charts
 from ironmargin.reporting.examples import Example, read_examples
 from ironmargin.reporting.run_page import read_evaluation
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import write_bytes, write_json
-from ironmargin.words import PROTOCOLS, last_part
 
 HERE = Path(__file__).parent
 KEPT = ("threat_name", "protocol", "examples", "clean_accuracy", "robust_accuracy", "curve", "hardware")

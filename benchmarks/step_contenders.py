@@ -9,10 +9,10 @@ from torch import nn
 
 from benchmarks import cifar
 from benchmarks.usual_training import BETA, nesterov, trades_step
+from ironmargin.config.settings import nested, parse_config
 from ironmargin.models import ModelConfig, build_model
 from ironmargin.runtime.world import World
 from ironmargin.training.augment import augment
-from ironmargin.workflows.config import nested, parse_config
 from ironmargin.workflows.plan import make_plan
 
 ATTACK_STEPS = 10

@@ -9,9 +9,9 @@ import torch
 import typer
 
 from ironmargin.cli.app import app
+from ironmargin.config import recipes
+from ironmargin.config.settings import Config, nested, parse_config
 from ironmargin.runs.yaml_files import parse_yaml
-from ironmargin.workflows import recipes
-from ironmargin.workflows.config import Config, nested, parse_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -20,4 +20,4 @@ def forbid_training(monkeypatch):
     def refuse(*arguments, **options):
         raise AssertionError("a run was trained")
 
-    monkeypatch.setattr("ironmargin.workflows.compare.jobs.train", refuse)
+    monkeypatch.setattr("ironmargin.comparison.jobs.train", refuse)

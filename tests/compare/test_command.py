@@ -13,9 +13,9 @@ from sklearn.datasets import load_digits
 
 import ironmargin as im
 from ironmargin.cli.app import main
+from ironmargin.comparison.noise import pack_labels
 from ironmargin.data import Data, DataConfig, load_data
 from ironmargin.runs.files import locked, write_yaml
-from ironmargin.workflows.compare.noise import pack_labels
 from tests.compare.helpers import TINY, forbid_training, read, rows
 
 STUDY = ["compare", *TINY, "--objectives", "trades,psal,adv-comp-sum", "--grid", "training.lr=0.02,0.4", "--seeds", "3"]
@@ -111,7 +111,7 @@ def test_an_interrupted_study_says_how_to_continue(cli, monkeypatch, tmp_path):
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("ironmargin.workflows.compare.jobs.train", interrupt)
+    monkeypatch.setattr("ironmargin.comparison.jobs.train", interrupt)
     printed = cli("compare", *TINY, "--objectives", "psal", "--out", tmp_path)
     assert printed.code != 0 and "repeat its command" in printed.err
 

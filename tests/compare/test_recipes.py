@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from ironmargin.attacks.suites import suite
+from ironmargin.config import recipes
+from ironmargin.config.recipes import papers
+from ironmargin.config.settings import parse_config, read_config
 from ironmargin.data.kinds.named import NAMED
 from ironmargin.models.builtin import family_of
 from ironmargin.objectives import make_objective
 from ironmargin.runs.yaml_files import parse_yaml
 from ironmargin.threats import make_threat
-from ironmargin.workflows import recipes
-from ironmargin.workflows.config import parse_config, read_config
-from ironmargin.workflows.recipes import papers
 
 
 def config_of(source):

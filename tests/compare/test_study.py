@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from ironmargin import InputError
+from ironmargin.comparison import read_study
+from ironmargin.comparison.design import make_design
+from ironmargin.comparison.noise import pack, pack_labels, paired_gap, unpack
+from ironmargin.comparison.summary import summarise
+from ironmargin.config.settings import read_config
 from ironmargin.reporting.comparison_tables import cautions, finding, gaps_table
 from ironmargin.reporting.results import RunRecord, Score
-from ironmargin.workflows.compare import read_study
-from ironmargin.workflows.compare.design import make_design
-from ironmargin.workflows.compare.noise import pack, pack_labels, paired_gap, unpack
-from ironmargin.workflows.compare.summary import summarise
-from ironmargin.workflows.config import read_config
 from tests.compare.helpers import TINY
 
 

@@ -13,9 +13,9 @@ from bs4 import BeautifulSoup
 from PIL import Image
 
 import ironmargin as im
+from ironmargin.formatting import percent
 from ironmargin.reporting.tables import Table, as_latex, as_markdown, as_text
 from ironmargin.runs.files import read_tensors
-from ironmargin.words import percent
 from tests.reporting.helpers import AWKWARD, QUICK
 
 

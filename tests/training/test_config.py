@@ -1,7 +1,7 @@
 import pytest
 
 import ironmargin as im
-from ironmargin.workflows.config import parse_assignments, parse_config, read_config
+from ironmargin.config.settings import parse_assignments, parse_config, read_config
 
 CLEAN = "data: digits\nthreat:\n  eps: 8/255\ntraining:\n  lr: 1e-3\n  augment: [crop]\n"
 

@@ -68,23 +68,23 @@ def compare(
     """Compare objectives on equal terms. Repeat the command to continue it."""
     arguments = locals() | {"assignments": None}
 
-    from ironmargin.workflows import compare as workflow
-    from ironmargin.workflows.config import parse_assignments
+    from ironmargin import comparison
+    from ironmargin.config.settings import parse_assignments
 
-    if stored := workflow.stored_in(recipe):
+    if stored := comparison.stored_in(recipe):
         if out and out.resolve() != stored.resolve():
             raise InputError("A comparison continues in its own folder. Copy its results.json there, or drop --out.")
-        arguments["recipe"], out = workflow.stored_settings(stored, model_given=model is not None), stored
+        arguments["recipe"], out = comparison.stored_settings(stored, model_given=model is not None), stored
     settings = settings_from(arguments)
     flags = {"objectives": objectives, "seeds": seeds, "min_clean": min_clean, "baseline": baseline}
     overrides = {f"compare.{key}": value for key, value in flags.items() if value is not None}
-    study = workflow.read_study(settings, parse_assignments(assignments or ()) | overrides, grid or ())
-    out = out or workflow.usual_folder(study, recipe)
+    study = comparison.read_study(settings, parse_assignments(assignments or ()) | overrides, grid or ())
+    out = out or comparison.usual_folder(study, recipe)
     if dry_run:
-        text, results = workflow.outline(study, out)
+        text, results = comparison.outline(study, out)
         print(results.model_dump_json() if as_json else text)
         return
-    results = workflow.compare(study, out, jobs=jobs)
+    results = comparison.compare(study, out, jobs=jobs)
     if as_json:
         print(results.model_dump_json())
         return

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ironmargin.formatting import duration
 from ironmargin.reporting.tables import one_line
 from ironmargin.runs.yaml_files import dump_yaml
-from ironmargin.words import duration
 from ironmargin.workflows.dry_run import dry_run
 
 

@@ -91,7 +91,7 @@ def evaluate(
     """Measure the robust accuracy of a run, or of anyone's checkpoint."""
     given = {name: value for name, value in locals().items() if name in _SETTINGS and value not in (None, [])}
 
-    from ironmargin.workflows.config import parse_assignments
+    from ironmargin.config.settings import parse_assignments
     from ironmargin.workflows.evaluate_saved import evaluate_saved
 
     settings = {_SETTINGS[name]: value for name, value in given.items()} | parse_assignments(assignments or [])

@@ -40,7 +40,7 @@ def preview(
     if "source" not in settings.get("data", {}):
         raise InputError("Say what to show, with --data NAME or --data PATH.")
 
-    from ironmargin.workflows.config import parse_config
+    from ironmargin.config.settings import parse_config
     from ironmargin.workflows.preview import preview as look
 
     config = parse_config(settings)

@@ -15,7 +15,7 @@ Name = Annotated[str | None, Argument(metavar="[NAME]", help="Print this recipe,
 
 def recipes(name: Name = None, as_json: options.Json = False) -> None:
     """List the recipes, or print one as a file to edit."""
-    from ironmargin.workflows import recipes
+    from ironmargin.config import recipes
 
     found = {each: recipes.recipe(each) for each in ([name] if name else recipes.names())}
     if as_json:

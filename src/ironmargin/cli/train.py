@@ -44,7 +44,7 @@ FLAG_KEYS = {
 
 def settings_from(arguments: dict[str, Any]) -> dict[str, Any]:
     """The settings that a command's `recipe`, flags and `assignments` ask for."""
-    from ironmargin.workflows.config import parse_assignments, read_config
+    from ironmargin.config.settings import parse_assignments, read_config
 
     flags = {key: arguments[name] for name, key in FLAG_KEYS.items() if arguments.get(name) not in (None, [])}
     return read_config(arguments["recipe"], flags | parse_assignments(arguments["assignments"] or ()))

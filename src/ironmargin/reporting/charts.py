@@ -13,11 +13,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from ironmargin.formatting import PROTOCOLS, SPLITS, percent, value_text
 from ironmargin.reporting.point_labels import Point, PointLabels
 from ironmargin.reporting.results import Results, Row, Trial
 from ironmargin.reporting.tables import one_line
 from ironmargin.settings import format_radius
-from ironmargin.words import PROTOCOLS, SPLITS, percent, value_text
 
 INK, MUTED, RULE, ROBUST, CLEAN, BROKEN = "#17212b", "#5b6875", "#e3e7ec", "#0b6aa8", "#8494a4", "#c8500e"
 # The Okabe–Ito palette, which survives colour blindness. Shapes tell the series apart in grey.

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ironmargin.formatting import PROTOCOLS, SPLITS, counted, duration, percent, settings_text
 from ironmargin.reporting.results import Gap, Results, Row, Spread, Trial
 from ironmargin.reporting.tables import Table
-from ironmargin.words import PROTOCOLS, SPLITS, counted, duration, percent, settings_text
 
 _SPREADS = ("clean", "pgd40", "robust", "balanced_robust")
 _CHOICES = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ironmargin import __version__, words
+from ironmargin import __version__, formatting
 from ironmargin.reporting.examples import png_address
 
 
@@ -18,12 +18,12 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"version": __version__, "protocols": words.PROTOCOLS}
+    environment.globals |= {"version": __version__, "protocols": formatting.PROTOCOLS}
     environment.filters |= {
-        "percent": words.percent,
-        "counted": words.counted,
-        "duration": words.duration,
-        "value": words.value_text,
+        "percent": formatting.percent,
+        "counted": formatting.counted,
+        "duration": formatting.duration,
+        "value": formatting.value_text,
         "thousands": "{:,}".format,
         "png": png_address,
     }

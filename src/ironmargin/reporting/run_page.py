@@ -7,6 +7,7 @@ from typing import Any
 
 from ironmargin import theory
 from ironmargin.errors import InputError
+from ironmargin.formatting import SPLITS, counted, duration, last_part
 from ironmargin.reporting import charts
 from ironmargin.reporting.examples import read_examples
 from ironmargin.reporting.page import render
@@ -14,7 +15,6 @@ from ironmargin.runs.directory import Manifest, RunDirectory
 from ironmargin.runs.files import read_json
 from ironmargin.runs.yaml_files import dump_yaml
 from ironmargin.settings import format_radius
-from ironmargin.words import SPLITS, counted, duration, last_part
 
 EVALUATION_FORMAT_VERSION = 1  # the newest that this page can show
 _NEEDED = (

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ironmargin.formatting import counted
 from ironmargin.objectives import Objective, Standard
-from ironmargin.words import counted
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ironmargin.config.settings import flattened, parse_config
 from ironmargin.errors import InputError
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runtime.devices import describe_hardware, resolve_device
@@ -17,7 +18,6 @@ from ironmargin.runtime.guards import rewinding_randomness, side_pass
 from ironmargin.runtime.world import World
 from ironmargin.training.averaging import learned_tensors
 from ironmargin.training.step import Stepper
-from ironmargin.workflows.config import flattened, parse_config
 from ironmargin.workflows.evaluate import check_protocol
 from ironmargin.workflows.plan import Plan, make_plan
 from ironmargin.workflows.resume import resumed_config

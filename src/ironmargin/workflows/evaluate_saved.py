@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import Field
 from torch import nn
 
+from ironmargin.config.settings import ThreatConfig, merged, nested
 from ironmargin.data import Data, DataConfig, Split, load_data
 from ironmargin.data.config import OF_ONE_FILE
 from ironmargin.data.dataset import same_source
@@ -27,7 +28,6 @@ from ironmargin.runtime.console import say
 from ironmargin.runtime.world import World
 from ironmargin.settings import Settings, validated
 from ironmargin.threats import Threat, norm_order
-from ironmargin.workflows.config import ThreatConfig, merged, nested
 from ironmargin.workflows.evaluate import check_protocol, evaluate_split
 from ironmargin.workflows.load import OpenRun, open_run
 from ironmargin.workflows.train import PYTHON_DATA

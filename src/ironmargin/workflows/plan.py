@@ -11,6 +11,8 @@ from typing import Any
 from torch import nn
 
 from ironmargin import __version__
+from ironmargin.config import defaults
+from ironmargin.config.settings import Config
 from ironmargin.data import Data, Split, load_data, load_extra
 from ironmargin.data.split import as_inputs
 from ironmargin.errors import InputError, IronmarginWarning
@@ -24,8 +26,6 @@ from ironmargin.training.batches import Batches
 from ironmargin.training.placement import placed
 from ironmargin.training.schedule import Schedule
 from ironmargin.training.step import Stepper
-from ironmargin.workflows import defaults
-from ironmargin.workflows.config import Config
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from ironmargin.config.settings import parse_assignments
 from ironmargin.data import read_inputs
 from ironmargin.data.config import OF_ONE_FILE
 from ironmargin.errors import InputError
 from ironmargin.runtime.devices import resolve_device
 from ironmargin.runtime.guards import forward_of
-from ironmargin.workflows.config import parse_assignments
 from ironmargin.workflows.load import open_run
 
 

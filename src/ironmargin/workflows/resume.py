@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ironmargin.config.settings import Config, flattened, merged, nested, parse_config
 from ironmargin.errors import InputError
 from ironmargin.models import ModelConfig
 from ironmargin.models.config import PYTHON_SPEC
 from ironmargin.runs.directory import Manifest, RunDirectory
 from ironmargin.threats import make_threat
-from ironmargin.workflows.config import Config, flattened, merged, nested, parse_config
 
 # These rescue a run, or say where and how it runs. Data may move, since its fingerprint is checked.
 _MAY_CHANGE = (

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ironmargin import theory
+from ironmargin.config.settings import parse_config
 from ironmargin.data import DataConfig, Split, load_data
 from ironmargin.errors import InputError
 from ironmargin.evaluation import Evaluation, evaluate
@@ -15,7 +16,6 @@ from ironmargin.objectives import Objective, make_objective
 from ironmargin.runtime.console import progress
 from ironmargin.runtime.devices import device_of, resolve_device
 from ironmargin.settings import check_number, validated
-from ironmargin.workflows.config import parse_config
 from ironmargin.workflows.load import OpenRun, open_run
 from ironmargin.workflows.train import PYTHON_DATA
 

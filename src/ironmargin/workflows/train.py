@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from ironmargin.config.settings import Config, ConfigSource, flattened, merged, nested, parse_config, read_config
 from ironmargin.data.kinds.named import NAMED
 from ironmargin.errors import InputError, IronmarginWarning, require
 from ironmargin.models.config import PYTHON_SPEC
@@ -21,9 +22,8 @@ from ironmargin.runtime.console import say
 from ironmargin.runtime.world import World
 from ironmargin.training.loop import Callback, Loop
 from ironmargin.training.tensorboard_log import tensorboard_callback
-from ironmargin.workflows.config import Config, ConfigSource, flattened, merged, nested, parse_config, read_config
+from ironmargin.workflows.banner import banner
 from ironmargin.workflows.evaluate import check_protocol, evaluate_split
-from ironmargin.workflows.introduction import introduction
 from ironmargin.workflows.plan import Plan, make_plan
 from ironmargin.workflows.report import write_report
 from ironmargin.workflows.resume import resumed_config
@@ -119,7 +119,7 @@ def train(
         world.on_writer(lambda: describe_run(directory, plan, world, changes if resuming else None))
         if world.is_writer:
             if progress:
-                say(introduction(plan, directory.path, world, changes, bfloat16=stepper.placed.bfloat16))
+                say(banner(plan, directory.path, world, changes, bfloat16=stepper.placed.bfloat16))
             for warning in plan.data.warnings:
                 warnings.warn(warning, IronmarginWarning, stacklevel=2)
         loop.run()

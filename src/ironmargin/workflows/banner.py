@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ironmargin.formatting import counted
 from ironmargin.runtime.devices import describe_hardware
 from ironmargin.runtime.world import World
-from ironmargin.words import counted
 from ironmargin.workflows.plan import Plan
 
 
-def introduction(plan: Plan, path: Path, world: World, changes: Mapping[str, Any], *, bfloat16: bool) -> str:
+def banner(plan: Plan, path: Path, world: World, changes: Mapping[str, Any], *, bfloat16: bool) -> str:
     data, objective, training = plan.data, plan.objective, plan.config.training
     steps = counted(objective.attack_steps, f"{objective.attack_rule} step")
     attack = f"{steps}, attack_maximises={objective.attack_maximises}"

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from ironmargin.config import recipes
 from ironmargin.data import Data, DataConfig
 from ironmargin.errors import InputError, check_choice
 from ironmargin.evaluation import EvaluationConfig
@@ -17,7 +18,6 @@ from ironmargin.runs.yaml_files import parse_yaml, read_yaml
 from ironmargin.settings import Number, Settings, parse_number, validated
 from ironmargin.threats import Threat, make_threat
 from ironmargin.training.config import TrainingConfig
-from ironmargin.workflows import recipes
 
 DEFAULT_OBJECTIVE = "adv-comp-sum"
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ironmargin.comparison.candidates import Candidate, portable
+from ironmargin.comparison.design import Design, Runs, has_diverged, score_of
+from ironmargin.comparison.noise import class_weights, paired_gap, unpack
+from ironmargin.comparison.study import Study
+from ironmargin.config.settings import flattened, nested
 from ironmargin.data.kinds.named import NAMED
 from ironmargin.reporting.results import Confirmation, Gap, Results, Row, Score, Setting, Spread, Trial
-from ironmargin.workflows.compare.candidates import Candidate, portable
-from ironmargin.workflows.compare.design import Design, Runs, has_diverged, score_of
-from ironmargin.workflows.compare.noise import class_weights, paired_gap, unpack
-from ironmargin.workflows.compare.study import Study
-from ironmargin.workflows.config import flattened, nested
 
 _FIGURES = {"clean_accuracy", "robust_accuracy", "balanced_robust_accuracy"}
 

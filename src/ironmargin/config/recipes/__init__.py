@@ -6,9 +6,9 @@ Each has an `about` section with a `summary`, and perhaps `source`, `published`,
 from pathlib import Path
 from typing import Any
 
+from ironmargin.config.recipes import papers
 from ironmargin.errors import check_choice
 from ironmargin.runs.files import read_yaml
-from ironmargin.workflows.recipes import papers
 
 _FOLDER = Path(__file__).parent
 

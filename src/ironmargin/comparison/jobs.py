@@ -14,6 +14,9 @@ from typing import Any
 
 import torch
 
+from ironmargin.comparison.candidates import Candidate, without_folders
+from ironmargin.comparison.noise import pack, pack_labels
+from ironmargin.config.settings import merged, parse_config
 from ironmargin.data import load_data
 from ironmargin.errors import DivergenceError, InputError, IronmarginWarning
 from ironmargin.evaluation import EvaluationConfig
@@ -21,9 +24,6 @@ from ironmargin.reporting.results import RunRecord, Score
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import write_json
 from ironmargin.runtime.devices import resolve_device
-from ironmargin.workflows.compare.candidates import Candidate, without_folders
-from ironmargin.workflows.compare.noise import pack, pack_labels
-from ironmargin.workflows.config import merged, parse_config
 from ironmargin.workflows.evaluate import evaluate_split
 from ironmargin.workflows.train import Run, train
 

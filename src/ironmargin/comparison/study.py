@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from ironmargin.comparison import grids
+from ironmargin.comparison.grids import Point, dotted
+from ironmargin.config.settings import DEFAULT_OBJECTIVE, flattened, merged, nested
 from ironmargin.errors import InputError, check_choice
 from ironmargin.evaluation import EvaluationConfig
 from ironmargin.models import ModelConfig
 from ironmargin.objectives import OBJECTIVES, option_names
 from ironmargin.settings import Settings, parse_number, validated
-from ironmargin.workflows.compare import grids
-from ironmargin.workflows.compare.grids import Point, dotted
-from ironmargin.workflows.config import DEFAULT_OBJECTIVE, flattened, merged, nested
 
 USUAL_OBJECTIVES = ("trades", "psal", "adv-comp-sum")
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ironmargin.comparison.grids import Point
+from ironmargin.comparison.study import Entry, Study
+from ironmargin.config.defaults import training_defaults
+from ironmargin.config.settings import flattened, parse_config
 from ironmargin.data.cache import digest_of
 from ironmargin.errors import InputError
 from ironmargin.evaluation import EvaluationConfig
 from ironmargin.evaluation.journal import digest
+from ironmargin.formatting import last_part, settings_text
 from ironmargin.models import ModelConfig, read_weights
 from ironmargin.reporting.results import RunRecord
 from ironmargin.runtime.world import World
 from ironmargin.training.config import TrainingConfig
-from ironmargin.words import last_part, settings_text
-from ironmargin.workflows.compare.grids import Point
-from ironmargin.workflows.compare.study import Entry, Study
-from ironmargin.workflows.config import flattened, parse_config
-from ironmargin.workflows.defaults import training_defaults
 from ironmargin.workflows.evaluate import check_protocol
 from ironmargin.workflows.plan import Plan, make_plan
 

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ironmargin.config.settings import flattened, nested
 from ironmargin.errors import InputError
 from ironmargin.runs.yaml_files import parse_yaml
-from ironmargin.workflows.config import flattened, nested
 
 MOST_TRIALS = 1000  # for one objective
 

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ironmargin.comparison.candidates import Candidate, check_distinct, resolve
+from ironmargin.comparison.jobs import Job, Measure
+from ironmargin.comparison.study import Study
+from ironmargin.config.settings import parse_config
 from ironmargin.errors import InputError
+from ironmargin.formatting import settings_text
 from ironmargin.reporting.results import RunRecord, Score
 from ironmargin.runtime.console import progress
-from ironmargin.words import settings_text
-from ironmargin.workflows.compare.candidates import Candidate, check_distinct, resolve
-from ironmargin.workflows.compare.jobs import Job, Measure
-from ironmargin.workflows.compare.study import Study
-from ironmargin.workflows.config import parse_config
 
 Runs = Mapping[str, RunRecord]
 

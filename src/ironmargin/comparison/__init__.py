@@ -6,7 +6,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ironmargin.comparison.design import Design, make_design
+from ironmargin.comparison.jobs import Job, Measure, carry_out, side_by_side
+from ironmargin.comparison.study import Study, read_study
+from ironmargin.comparison.summary import summarise
+from ironmargin.config.settings import flattened, nested
 from ironmargin.errors import InputError
+from ironmargin.formatting import counted, last_part, settings_text
 from ironmargin.models import ModelConfig
 from ironmargin.reporting.comparison_page import FILES, write_comparison
 from ironmargin.reporting.results import FILE_NAME, Results, RunRecord, read_results
@@ -14,12 +20,6 @@ from ironmargin.reporting.tables import one_line
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import locked, write_json, write_text
 from ironmargin.runtime import console
-from ironmargin.words import counted, last_part, settings_text
-from ironmargin.workflows.compare.design import Design, make_design
-from ironmargin.workflows.compare.jobs import Job, Measure, carry_out, side_by_side
-from ironmargin.workflows.compare.study import Study, read_study
-from ironmargin.workflows.compare.summary import summarise
-from ironmargin.workflows.config import flattened, nested
 
 __all__ = ["compare", "outline", "read_study", "stored_in", "stored_settings", "usual_folder"]
 

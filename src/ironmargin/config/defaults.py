@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ironmargin.config.settings import ValidationConfig
 from ironmargin.data import Data
 from ironmargin.models import ModelConfig
 from ironmargin.models.config import TIMM_PREFIX
 from ironmargin.settings import S
 from ironmargin.training.config import TrainingConfig
-from ironmargin.workflows.config import ValidationConfig
 
 _IMBALANCED_RATIO = 3  # of the largest class to the smallest
 _FEWEST_STEPS = 1000
