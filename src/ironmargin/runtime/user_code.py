@@ -1,0 +1,149 @@
+"""Loading `file.py:Name`, and telling later whether some code is still the same.
+
+Call `load` only with text from the command line or a Python call, never with text from a file.
+"""
+
+import hashlib
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from ironmargin.errors import InputError, unknown_name
+
+# The text of each file as it ran, by module name. Another process repeats them with `execute`.
+SOURCES: dict[str, tuple[Path, bytes]] = {}
+
+
+class Identity(NamedTuple):
+    """What a record keeps of some code: a name without folders, such as "my.py:Mine", and a hash of its source."""
+
+    name: str
+    sha256: str
+
+
+def names_code(text: object) -> bool:
+    """Whether this has the form file.py:Name, or file.py with the name forgotten."""
+    return isinstance(text, str) and (text.endswith(".py") or text.rpartition(":")[0].endswith(".py"))
+
+
+def locate(spec: str, kind: str) -> tuple[Path, str]:
+    """The file and the name in `spec`. `kind` is what messages call the thing, such as "objective"."""
+    file, _, name = spec.rpartition(":")
+    if not file.endswith(".py") or not name:
+        raise InputError(f"Name the function or class of the {kind} too, as in {spec.rstrip(':')}:Name.")
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise InputError(f"The {kind}'s file {file} does not exist.")
+    return path, name
+
+
+def load(spec: str, kind: str) -> Any:
+    """The object that `file.py:Name` names. The file runs once, however many names are taken from it."""
+    path, name = locate(spec, kind)
+    source = path.read_bytes()
+    # A private name, so that a file called "random.py" displaces no module of that name.
+    key = f"_ironmargin_file_{_sha256(bytes(path) + source)[:16]}"
+    if key not in SOURCES:
+        execute(key, path, source)
+        SOURCES[key] = path, source
+    module = sys.modules[key]
+    if not hasattr(module, name):
+        raise unknown_name(f"{kind} in {path.name}", name, defined_in(module))
+    return getattr(module, name)
+
+
+def execute(name: str, path: Path, source: bytes) -> ModuleType:
+    """Run `source` as the module `name`. Unlike an import, this never runs stale bytecode of an edited file."""
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    with running(path):
+        exec(compile(source, path, "exec"), vars(module))
+    return module
+
+
+def defined_in(module: ModuleType) -> list[str]:
+    return [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+
+
+@contextmanager
+def running(path: Path) -> Iterator[None]:
+    """Lets the file import its neighbours, as a script can, and reports its errors by line."""
+    sys.path.insert(0, str(path.parent))
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise InputError(f"{path.name} failed{where}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(str(path.parent))
+
+
+def identify(code: Any) -> Identity:
+    """The identity of a function or a class, or of an instance's class. Arguments and attributes are not part of it.
+
+    The hash covers the whole file of the definition and of each base class, but not other files that they import.
+    In a script or a notebook, whose other lines change all the time, it covers the definition and what it calls there.
+    """
+    while isinstance(code, partial):
+        code = code.func
+    code = inspect.unwrap(code) if inspect.isroutine(code) else code if isinstance(code, type) else type(code)
+    parts = [part for part in getattr(code, "__mro__", [code]) if part is code or _is_users(part)]
+    sources = dict.fromkeys(_source(part) or repr(list(_instructions(part, set()))).encode() for part in parts)
+    file = _file(code)
+    origin = file.name if file else "__main__" if code.__module__ == "__mp_main__" else code.__module__
+    return Identity(f"{origin}:{code.__name__}", _sha256(b"".join(sources).replace(b"\r\n", b"\n")))
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _is_users(code: Any) -> bool:
+    return code.__module__.partition(".")[0] not in ("ironmargin", "torch", "builtins", "abc", "typing")
+
+
+def _file(code: Any) -> Path | None:
+    if code.__module__ in ("__main__", "__mp_main__"):  # the second is the script as a worker process sees it
+        return None
+    file = getattr(sys.modules.get(code.__module__), "__file__", None)
+    return Path(file) if file else None
+
+
+def _source(code: Any) -> bytes | None:
+    if code.__module__ in SOURCES:
+        return SOURCES[code.__module__][1]
+    file = _file(code)
+    return file.read_bytes() if file and file.is_file() else None
+
+
+def _instructions(code: Any, seen: set[int], scope: dict[str, Any] | None = None) -> Iterator[object]:
+    """What a definition does, wherever it stands in its file. A notebook keeps no source of a class."""
+    if isinstance(code, bool | int | float | str | None):
+        yield code
+    elif isinstance(code, tuple | frozenset):
+        for member in code if isinstance(code, tuple) else sorted(code, key=repr):
+            yield from _instructions(member, seen, scope)
+    elif isinstance(code, CodeType):
+        yield code.co_code, code.co_names
+        named = [value for name in code.co_names if (value := (scope or {}).get(name)) is not None]
+        called = [value for value in named if isinstance(value, type | FunctionType) and not _file(value)]
+        yield from _instructions((*code.co_consts, *called), seen, scope)
+    elif isinstance(code, property | staticmethod | classmethod):
+        yield from _instructions(code.fget if isinstance(code, property) else code.__func__, seen)
+    elif isinstance(code, type | FunctionType) and id(code) not in seen:
+        seen.add(id(code))
+        if isinstance(code, FunctionType):
+            function = inspect.unwrap(code)
+            yield from _instructions((function.__code__, function.__defaults__), seen, function.__globals__)
+        else:
+            own = (value for key, value in vars(code).items() if key == "__call__" or not key.startswith("__"))
+            yield from _instructions(tuple(own), seen)
