@@ -1,5 +1,6 @@
 """File formats for a trained model. Each writes a file, and returns a function that runs what it wrote."""
 
+import io
 import json
 import logging
 import warnings
@@ -76,6 +77,14 @@ def _exporter() -> Iterator[None]:
         logger.setLevel(level)
 
 
+@contextmanager
+def _in_one_write(path: Path) -> Iterator[io.BytesIO]:
+    """A file in memory for PyTorch's zip writer, which aborts the process if the disk fills up under it."""
+    with io.BytesIO() as file:
+        yield file
+        path.write_bytes(file.getvalue())
+
+
 def write_onnx(source: Exportable, path: Path) -> Runner:
     require("onnxscript", "onnx")
     onnxruntime = require("onnxruntime", "onnx")
@@ -97,7 +106,7 @@ def write_onnx(source: Exportable, path: Path) -> Runner:
 def write_program(source: Exportable, path: Path) -> Runner:
     traced = _traced(source)
     traced.example_inputs = None  # they are the user's data
-    with path.open("wb") as file:
+    with _in_one_write(path) as file:
         torch.export.save(traced, file, extra_files={"ironmargin.json": json.dumps(source.description)})
     with path.open("rb") as file:
         return torch.export.load(file).module()
@@ -106,7 +115,8 @@ def write_program(source: Exportable, path: Path) -> Runner:
 def write_robustbench(source: Exportable, path: Path) -> Runner:
     """The state dict of RobustBench's DMWideResNet, which takes its normalisation as arguments and not as weights."""
     network = source.model.network if isinstance(source.model, Normalized) else source.model
-    torch.save({DEEPMIND.their_key(key): tensor.contiguous() for key, tensor in network.state_dict().items()}, path)
+    with _in_one_write(path) as file:
+        torch.save({DEEPMIND.their_key(key): tensor.contiguous() for key, tensor in network.state_dict().items()}, file)
     arguments = source.description["robustbench"]
     config = source.config.model_copy(update={"weights": str(path), "mean": arguments["mean"], "std": arguments["std"]})
     reloaded = build_model(config, input_shape=source.example.shape[1:], n_classes=arguments["num_classes"])

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -29,9 +29,14 @@ def replacing(path: Path | str) -> Iterator[Path]:
     path = Path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _clear_abandoned(path)
         # A folder, so that a writer's own scratch files are cleared away with it.
-        with TemporaryDirectory(prefix=_PARTIAL, dir=path.parent) as folder:
+        with (
+            TemporaryDirectory(prefix=_PARTIAL, dir=path.parent, ignore_cleanup_errors=True) as folder,
+            FileLock(Path(folder, LOCK_NAME)),
+        ):
             temporary = Path(folder, path.name)
+            temporary.touch()
             yield temporary
             with temporary.open("r+b") as file:
                 os.fsync(file.fileno())
@@ -41,6 +46,16 @@ def replacing(path: Path | str) -> Iterator[Path]:
             f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. What was saved before is unharmed. "
             "Free some space or choose a folder that you can write to, and try again."
         ) from error
+
+
+def _clear_abandoned(path: Path) -> None:
+    """Remove what killed writers of `path` left behind. A living writer locks its folder before it makes the file."""
+    for folder in path.parent.glob(f"{_PARTIAL}*"):
+        with suppress(OSError):  # Timeout is one
+            if (folder / path.name).exists():
+                with FileLock(folder / LOCK_NAME, timeout=0):
+                    pass
+                shutil.rmtree(folder)
 
 
 def write_bytes(path: Path | str, content: bytes) -> None:
@@ -70,7 +85,6 @@ def write_tensors(path: Path | str, tensors: Mapping[str, "Tensor"], metadata: d
         for name, tensor in tensors.items()
     }
     with replacing(path) as temporary:
-        temporary.touch()
         permissions = temporary.stat().st_mode  # safetensors would leave the file readable by its owner alone
         save_file(copies, temporary, metadata)
         temporary.chmod(permissions)
