@@ -9,7 +9,7 @@ import typer
 
 from ironmargin import __version__
 from ironmargin.errors import DivergenceError, InputError, IronmarginWarning
-from ironmargin.runtime.console import say, warn
+from ironmargin.runtime.console import print_in_any_encoding, say, warn
 
 # Each is the function of that name in the module of that name.
 COMMANDS = [
@@ -46,6 +46,7 @@ def _ironmargin(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for a user's mistake, 1 for divergence."""
+    print_in_any_encoding()
     show_others = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *details: Any) -> None:

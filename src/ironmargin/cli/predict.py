@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument
 
 from ironmargin.cli import options
+from ironmargin.runtime.console import printable
 
 
 def predict(
@@ -29,4 +30,4 @@ def predict(
         print(json.dumps({"predictions": [asdict(prediction) for prediction in predictions]}))
         return
     for prediction in predictions:
-        print(f"{prediction.input}\t{prediction.label}\t{prediction.probability:.3f}")
+        print(f"{printable(prediction.input)}\t{printable(prediction.label)}\t{prediction.probability:.3f}")

@@ -9,6 +9,7 @@ from typer import Option
 from ironmargin.cli import options
 from ironmargin.cli.train import settings_from
 from ironmargin.errors import InputError
+from ironmargin.runtime.console import printable
 from ironmargin.settings import format_radius, parse_number
 
 if TYPE_CHECKING:
@@ -54,7 +55,8 @@ def _print(result: "Preview") -> None:
     rows = [("Radius", [format_radius(threat.eps) for threat in result.threats])]
     rows.append(("Meets another class", [f"{share:.1%}" for share in result.overlaps]))
     for name, deviation in list(result.deviations.items())[:_COLUMNS_SHOWN]:
-        rows.append((name, [f"±{threat.eps * deviation:.3g}" if deviation else "fixed" for threat in result.threats]))
+        reach = [f"±{threat.eps * deviation:.3g}" if deviation else "fixed" for threat in result.threats]
+        rows.append((printable(name), reach))
     width = max(len(name) for name, _ in rows)
     for name, cells in rows:
         print(name.ljust(width) + "".join(f" {cell:>10}" for cell in cells))
@@ -68,4 +70,4 @@ def _print(result: "Preview") -> None:
         print("Most differ from every example of another class in an immutable column.")
     print("Where the balls around two classes' examples meet, no model can be robust on both.")
     if result.picture:
-        print(f"The picture is in {result.picture}")
+        print(f"The picture is in {printable(result.picture)}")

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ironmargin.runtime.console import printable
+
 Source = Annotated[
     Path, Argument(metavar="PATH", help="The folder of a run, an evaluation or a comparison.", show_default=False)
 ]
@@ -15,4 +17,4 @@ def report(path: Source, out: Out = None) -> None:
     """Write a page that shows a run, an evaluation or a comparison."""
     from ironmargin.workflows.report import write_report
 
-    print(f"The report is {write_report(path, out)}")
+    print(f"The report is {printable(write_report(path, out))}")
