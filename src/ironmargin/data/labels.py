@@ -11,6 +11,7 @@ import numpy as np
 from ironmargin.data.limits import MAX_CLASSES
 from ironmargin.data.source import Part, Request, Source
 from ironmargin.errors import InputError
+from ironmargin.runtime.tasks import refuse_multi_label
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:
@@ -36,6 +37,7 @@ def clean_labels(name: str, values: np.ndarray) -> np.ndarray:
     elif values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
         values = values.argmax(1)
     if values.ndim != 1:
+        refuse_multi_label(values, f"The labels of {name}")
         raise InputError(f"The labels of {name} have the shape {values.shape}. Give one class for each example.")
     if values.dtype.kind in "SU":
         return np.array([tidy(text.decode() if isinstance(text, bytes) else text) for text in values.tolist()], str)

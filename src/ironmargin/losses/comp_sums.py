@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ironmargin.errors import InputError
 from ironmargin.losses.scores import at_label, check_labels, is_label, over_labels, reduced, smoothed, two_sided
+from ironmargin.runtime.tasks import refuse_multi_label
 from ironmargin.settings import check_number
 
 
@@ -93,6 +94,8 @@ def comp_sum(
     shape = logits.shape[:class_axis] + logits.shape[class_axis + 1 :]
     soft = y.is_floating_point()
     if logits.ndim == 0 or y.shape != (logits.shape if soft else shape):
+        if y.shape == logits.shape:
+            refuse_multi_label(y)
         raise InputError(
             f"Logits of shape {list(logits.shape)} need integer labels of shape {list(shape)}, or class probabilities "
             f"of their own shape, not {y.dtype} of shape {list(y.shape)}. Classes go in the second dimension."

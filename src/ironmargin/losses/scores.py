@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ironmargin.errors import InputError, check_choice
 from ironmargin.runtime.outputs import logits_of
+from ironmargin.runtime.tasks import refuse_multi_label
 
 
 def two_sided(logits: Tensor) -> Tensor:
@@ -70,6 +71,8 @@ def check_labels(y: Tensor, scores: Tensor, *, values: bool) -> None:
     """Refuse labels that do not fit scores [B, n]. Reading their `values` makes an accelerator's host wait."""
     batch, n = scores.shape
     if not isinstance(y, Tensor) or y.shape != ((batch, n) if y.is_floating_point() else (batch,)):
+        if isinstance(y, Tensor):
+            refuse_multi_label(y)
         seen = f"{y.dtype} of shape {list(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
         raise InputError(
             f"Labels must be a tensor of integer class indices of shape [{batch}], or of class probabilities of shape "
@@ -79,6 +82,7 @@ def check_labels(y: Tensor, scores: Tensor, *, values: bool) -> None:
         return
     if y.is_floating_point():
         if not torch.compiler.is_compiling() and bool(((y < 0).any(1) | ~((y.sum(1) - 1).abs() < 0.01)).any()):
+            refuse_multi_label(y)
             raise InputError(
                 "Class probabilities must be at least 0 and sum to 1 in each row. For logits, take softmax."
             )
