@@ -11,13 +11,13 @@ from tests.theory.helpers import draw_balls
 COVERED = {"scores": "logits", "squared": False, "rho": 1, "nu": 3}
 
 
-@pytest.mark.parametrize("name", ["adv-comp-sum", "psal"])
-def test_the_papers_own_settings_fail_three_assumptions(name):
+@pytest.mark.parametrize(("name", "enough"), [("adv-comp-sum", 1.2), ("psal", 3)])
+def test_the_papers_own_settings_fail_three_assumptions(name, enough):
     found = theory.guarantee(name, n_classes=10, rho=1, nu=1, scores="softmax", squared=True, attack_steps=10)
     assert not found.covered and found.theorem is None
     squared, nu, scores = found.reasons
     assert "squared" in squared and "ν ≥ 3" in nu and "ρ < 0.0222" in scores
-    assert found.nearest.items() >= (COVERED | {"name": name}).items()
+    assert found.nearest.items() >= (COVERED | {"name": name, "nu": enough}).items()
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,8 @@ def _bounds(bounds: dict[str, Any]) -> list[str]:
 
 
 def _guarantee(guarantee: dict[str, Any]) -> list[str]:
-    lines = [guarantee["summary"], *(_wrap(reason, "  - ") for reason in guarantee["reasons"])]
+    lines = [_wrap(guarantee["guaranteed"]), _wrap(guarantee["not_guaranteed"])]
+    lines += [guarantee["summary"], *(_wrap(reason, "  - ") for reason in guarantee["reasons"])]
     lines += map(_wrap, guarantee["notes"])
     if nearest := guarantee["nearest"]:
         changes = (f"--set objective.{key}={str(value).lower()}" for key, value in nearest.items() if key != "name")

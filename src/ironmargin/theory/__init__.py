@@ -5,7 +5,13 @@
 Robustness* (AISTATS 2023). Nothing here loads PyTorch.
 """
 
-from ironmargin.theory.adversarial_bounds import adversarial_bound, smallest_nu, smooth_bound, squared_slack
+from ironmargin.theory.adversarial_bounds import (
+    adversarial_bound,
+    smallest_nu,
+    smooth_bound,
+    squared_factor,
+    squared_slack,
+)
 from ironmargin.theory.adversarial_risks import (
     adversarial_error,
     local_rho,
@@ -14,7 +20,7 @@ from ironmargin.theory.adversarial_risks import (
     smooth_risk,
 )
 from ironmargin.theory.counterexamples import Circle, FourPoints
-from ironmargin.theory.guarantees import Guarantee, guarantee
+from ironmargin.theory.guarantees import guarantee
 from ironmargin.theory.learning import estimate_rademacher, learning_bound, linear_complexity
 from ironmargin.theory.linear import linear_margins, linear_risk
 from ironmargin.theory.realizability import is_realizable
@@ -26,6 +32,7 @@ from ironmargin.theory.risks import (
     minimizability_gap,
     zero_one_regret,
 )
+from ironmargin.theory.statement import Guarantee
 from ironmargin.theory.transforms import inverse_transform, phi, tight_example, transform, zero_one_bound
 
 __all__ = [
@@ -54,6 +61,7 @@ __all__ = [
     "smallest_nu",
     "smooth_bound",
     "smooth_risk",
+    "squared_factor",
     "squared_slack",
     "tight_example",
     "transform",

@@ -8,7 +8,7 @@ from scipy.optimize import minimize_scalar
 
 from ironmargin.errors import check_choice
 from ironmargin.theory import domain
-from ironmargin.theory.auxiliaries import Function, auxiliary_function
+from ironmargin.theory.auxiliaries import CONVEX, Function, auxiliary_function
 from ironmargin.theory.domain import Array, Values
 from ironmargin.theory.transforms import phi, phi_of_log
 
@@ -40,21 +40,38 @@ def smooth_bound(
     """Comp-sum Corollary 1, and PSAL Corollary 2 at τ = 0: R_adv(h) − R*_adv ≤ (excess + gap)/κ − zero_one_gap.
 
     ``excess`` is h's smooth risk (sum form) less the best adversarial *margin* risk; the rest is as in
-    ``adversarial_bound``. κ = min_{m ≥ 0} Φ^τ(Φ(m/ρ)) + νm, with m² if ``squared``. With the plain norm and ν ≥ 1/ρ,
-    κ = Φ^τ(1) and these are the papers' corollaries. The weaker bound at other settings is ours.
+    ``adversarial_bound``. It need not be 0 where the smooth risk is least, so this does not make that loss consistent.
+    In a class that is not locally ρ-consistent, such as softmax outputs with a large ρ, subtract the mean of
+    ``minimal_margin_risk`` instead, and leave out ``gap``.
+
+    κ = min_{m ≥ 0} Φ^τ(Φ(m/ρ)) + νm, with m² if ``squared``. With the plain norm and ν ≥ 1/ρ, or for a custom ramp
+    ν ≥ its Lipschitz constant, κ = Φ^τ(1) and these are the papers' corollaries. The bound at other settings is ours.
     """
     nu = domain.positive(nu, "nu", "The corollaries need a smooth term: its weight ν")
     return _scaled(excess, kappa(rho=rho, nu=nu, tau=tau, auxiliary=auxiliary, squared=squared), gap, zero_one_gap)
 
 
 def smallest_nu(
-    *, n_classes: int, rho: float, form: str = "sum", lipschitz: float | None = None, pointwise: bool = True
+    *,
+    n_classes: int,
+    rho: float,
+    form: str = "sum",
+    lipschitz: float | None = None,
+    pointwise: bool = True,
+    tau: float = 0,
 ) -> float:
-    """The least ν at which a smooth loss with the plain norm is sure to be at least the adversarial margin loss.
+    """A ν from which a smooth loss with the plain norm is sure to be at least the adversarial margin loss.
 
-    That is μ√(n−1) for the sum and constrained forms and for ADV-COMP-SUM, and μ for the max and binary forms, where μ
-    is the ramp's Lipschitz constant: 1/ρ unless given. The papers prove their corollaries from this pointwise bound.
-    The corollaries' conclusion needs only ν ≥ μ, which ``pointwise=False`` returns.
+    Without ``tau`` it is the papers' ν: μ√(n−1) for the sum and constrained forms and for ADV-COMP-SUM, and μ for the
+    max and binary forms, where μ is the ramp's Lipschitz constant: 1/ρ unless given. ADV-COMP-SUM at a given ``tau``
+    needs only μ · max √U/(1 + U)^τ over 0 ≤ U ≤ n − 1, and for τ ≤ ½ no smaller ν will do.
+
+    The papers prove their corollaries from this pointwise bound. The corollaries' conclusion also holds from ν = μ, and
+    ``pointwise=False`` returns the smaller of the two.
+
+    Example:
+        >>> smallest_nu(n_classes=10, rho=1), round(smallest_nu(n_classes=10, rho=1, tau=0.4), 3)
+        (3.0, 1.194)
     """
     check_choice("form", form, SUMS_OVER_RIVALS)
     rivals, slope = float(domain.check_classes(n_classes)) - 1, 1 / domain.check_rho(rho)
@@ -62,16 +79,38 @@ def smallest_nu(
         assumption = f"A ramp that falls from 1 to 0 on [0, ρ] has a Lipschitz constant of at least 1/ρ = {slope:.10g}"
         domain.assume(slope * (1 - 1e-12) <= lipschitz < math.inf, assumption, "lipschitz", lipschitz)
         slope = lipschitz
-    return slope * math.sqrt(rivals) if pointwise and SUMS_OVER_RIVALS[form] else slope
+    tau = domain.check_tau(tau)
+    assumption = "Only ADV-COMP-SUM has a τ above 0, and it is the sum form with no custom ramp"
+    domain.assume(tau == 0 or (form == "sum" and lipschitz is None), assumption, "tau", tau)
+    if not SUMS_OVER_RIVALS[form]:
+        return slope
+    steepest = rivals if tau <= 0.5 else min(rivals, 1 / (2 * tau - 1))  # the U at which the maximum lies
+    needed = slope * math.sqrt(steepest) * (1 + steepest) ** -tau
+    return needed if pointwise else min(needed, slope)
 
 
 def squared_slack(*, n_classes: int, rho: float, nu: float, form: str = "sum", lipschitz: float | None = None) -> float:
     """c such that adversarial margin loss ≤ squared smooth loss + c at every point: (n−1)/(4νρ²) for the sum form.
 
-    It follows from at ≤ νt² + a²/(4ν) with a = ``smallest_nu``, and is not in the papers.
+    It follows from at ≤ νt² + a²/(4ν) with a = ``smallest_nu``, and is not in the papers. The exponential and
+    logistic auxiliaries also have a bound with no slack: see ``squared_factor``.
     """
     needed = smallest_nu(n_classes=n_classes, rho=rho, form=form, lipschitz=lipschitz)
     return needed**2 / (4 * domain.positive(nu, "nu", "This bound needs a smooth term: its weight ν"))
+
+
+def squared_factor(*, rho: float, nu: float, auxiliary: str = "exponential") -> float:
+    """c such that squared smooth loss ≥ c × adversarial margin loss at every point: c = min_m Φ(m/ρ) + νm².
+
+    It holds for the sum form, at every τ and for any number of classes, and is not in the papers.
+
+    Example:
+        >>> round(squared_factor(rho=0.5, nu=1.5), 2)
+        0.68
+    """
+    check_choice("convex auxiliary", auxiliary, CONVEX)
+    nu = domain.positive(nu, "nu", "This bound needs a smooth term: its weight ν")
+    return kappa(rho=rho, nu=nu, tau=0, auxiliary=auxiliary, squared=True)
 
 
 def kappa(*, rho: float, nu: float, tau: float, auxiliary: str | Function, squared: bool) -> float:

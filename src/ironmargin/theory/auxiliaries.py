@@ -16,6 +16,7 @@ AUXILIARIES: dict[str, Function] = {
     "logistic": lambda t: np.logaddexp(0, -t) / np.log(2),
     "exponential": lambda t: np.exp(-t),
 }
+CONVEX = ("exponential", "logistic")
 
 
 def auxiliary_function(auxiliary: str | Function) -> Function:

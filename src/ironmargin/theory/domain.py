@@ -74,6 +74,12 @@ def check_nu(nu: float) -> float:
     return single(non_negative(nu, "nu", "The weight ν of the smooth term"), "nu")
 
 
+def check_smoothing(share: float) -> float:
+    array = numbers(share, "label_smoothing")
+    assume((array >= 0) & (array <= 1), "Label smoothing is a share from 0 to 1", "label_smoothing", array)
+    return single(array, "label_smoothing")
+
+
 def check_classes(n_classes: ArrayLike) -> Array:
     return whole(n_classes, "n_classes", least=2)
 

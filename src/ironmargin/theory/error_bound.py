@@ -1,0 +1,50 @@
+"""Our error bound: adversarial error ≤ factor × loss on every example, in any class, and the least that this can be.
+
+``settings`` holds all of an objective's options, with its "tau" and "auxiliary". A loss with no "nu" among them is the
+supremum of its clean loss.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ironmargin.theory.adversarial_bounds import kappa
+from ironmargin.theory.adversarial_risks import minimal_margin_risk
+from ironmargin.theory.auxiliaries import auxiliary_function
+from ironmargin.theory.risks import minimal_risk
+from ironmargin.theory.transforms import phi
+
+
+def label_share(settings: dict[str, Any], n_classes: int) -> float:
+    """The weight that label smoothing leaves on the true label. The other labels' losses only add to the total."""
+    return 1 - settings["label_smoothing"] + settings["label_smoothing"] / n_classes
+
+
+def error_factor(settings: dict[str, Any], n_classes: int) -> float | None:
+    """1 over the least loss of an example that can be attacked, or None if that may be 0."""
+    if "nu" not in settings:
+        least = phi(1, tau=settings["tau"])
+    # A callable may be written for tensors, so it is never called here.
+    elif settings["nu"] == 0 or callable(settings["auxiliary"]):
+        return None
+    else:
+        least = kappa(**{key: settings[key] for key in ("rho", "nu", "tau", "auxiliary", "squared")})
+    return 1 / (least * label_share(settings, n_classes))
+
+
+def loss_floor(settings: dict[str, Any], n_classes: int) -> float:
+    """A number that no scores take the clean loss below. Without label smoothing, it is a perfect classifier's loss."""
+    form, tau, share = settings.get("form", "sum"), settings["tau"], label_share(settings, n_classes)
+    floors = [0.0]
+    if settings["scores"] == "softmax":
+        # All of the probability on the label makes every lead as long as it can be.
+        lead = 1 / n_classes if form == "constrained" else 1
+        rivals = n_classes - 1 if form in ("sum", "constrained") else 1
+        each = auxiliary_function(settings["auxiliary"])(np.array(lead / settings["rho"]))
+        floors.append(share * phi(rivals * each, tau=tau))
+    if settings["label_smoothing"] and form == "sum":
+        labels = np.append(share, np.full(n_classes - 1, settings["label_smoothing"] / n_classes))
+        floors.append(minimal_margin_risk(labels, tau=tau))
+        if settings["auxiliary"] == "exponential":
+            floors.append(minimal_risk(labels, tau=tau))
+    return max(floors)
