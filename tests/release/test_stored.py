@@ -1,0 +1,58 @@
+"""A table's run, its evaluations and a comparison, as 0.1.0 stored them (see store.py), still open and continue."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ironmargin as im
+
+FIGURES = ("examples", "clean_accuracy", "robust_accuracy", "balanced_robust_accuracy")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures" / "table-v1", tmp_path / "stored"))
+
+
+def stored(path):
+    return json.loads(Path(path).read_text())
+
+
+def figures(result):
+    return {key: result[key] for key in FIGURES}
+
+
+def test_the_run_loads_reports_and_resumes(cli):
+    before, weights = stored("run/evaluation.json"), Path("run/best.safetensors").read_bytes()
+    assert not im.load("run").training
+    assert cli("report", "run").code == 0
+    assert f"{before['robust_accuracy']:.1%}" in Path("run/report.html").read_text()
+    run = im.train(out="run", resume=True, progress=False, report=False)
+    assert len(run.metrics) == 3 and figures(run.evaluation) == figures(before)
+    assert before.keys() <= run.evaluation.keys()
+    assert Path("run/best.safetensors").read_bytes() == weights
+
+
+@pytest.mark.parametrize("folder", ["evaluation", "interrupted-evaluation"])
+def test_an_evaluation_resumes(cli, folder):
+    before = stored("evaluation/evaluation.json")
+    done = cli("evaluate", "run", "--out", folder, "--json")
+    assert done.code == 0, done.err
+    result = json.loads(done.out)
+    assert figures(result) == figures(before) and before.keys() <= result.keys()
+    assert result["stages"][0] == before["stages"][0] and result["warnings"] == before["warnings"]
+    if folder == "evaluation":  # nothing is attacked again
+        assert (result["calls"], result["seconds"]) == (before["calls"], before["seconds"])
+    assert cli("evaluate", "run", "--out", folder, "--eps", "0.2").code == 2
+
+
+def test_the_comparison_reports_and_continues_without_training_again(cli):
+    before = stored("comparison/results.json")["runs"]
+    assert cli("report", "comparison").code == 0 and "72.92" in Path("comparison/report.html").read_text()
+    done = cli("compare", "comparison", "--data", "leaves.csv", "--seeds", 2)
+    assert done.code == 0, done.err
+    after = stored("comparison/results.json")["runs"]
+    assert len(after) == 4 and all(after[name].items() >= run.items() for name, run in before.items())
+    assert {path.name for path in Path("comparison/runs").iterdir() if path.is_dir()} == after.keys() - before.keys()
