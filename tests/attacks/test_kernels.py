@@ -10,10 +10,11 @@ import ironmargin as im
 from ironmargin.attacks import scores
 from ironmargin.attacks.fab import Plane
 from ironmargin.attacks.layers import QuickLayers
-from ironmargin.attacks.regions import Region, region_around
 from ironmargin.attacks.search import Search
 from ironmargin.attacks.target import Target
 from ironmargin.runtime.guards import attacking
+from ironmargin.threats.lp import region_around
+from ironmargin.threats.regions import Region
 from tests.attacks.helpers import centred, survivors
 
 
@@ -108,7 +109,7 @@ def test_regions_agree_with_their_threats(kind, scale):
     x, gradient = (torch.rand(16, 300) * 2 - 0.5).clamp(0, 1), torch.randn(16, 300) * 1e-25
     region, outside = region_around(threat, x), x + torch.randn(16, 300) * threat.unit(x)
     assert type(region) is not Region
-    best = region.point(region.extreme(region.slope(gradient)))
+    best = region.point(region.extreme(region.grad(gradient)))
     torch.testing.assert_close(best, threat.extreme(x, gradient), atol=1e-3, rtol=0)
     projected = region.point(region.project(region.offset(outside)))
     torch.testing.assert_close(projected, threat.project(x, outside), atol=3e-3, rtol=0)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ironmargin.attacks import scores
-from ironmargin.attacks.regions import L1Ball
 from ironmargin.attacks.scores import Score
 from ironmargin.attacks.search import Block, Search, check_count, run_alone
 from ironmargin.errors import InputError, check_choice
 from ironmargin.runtime.guards import Model
 from ironmargin.threats import Threat
+from ironmargin.threats.regions import L1Ball
 
 # Each loss, untargeted and targeted.
 LOSSES: dict[str, tuple[Score, Score | None]] = {

@@ -6,11 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ironmargin.attacks.regions import FAR, TINY, Ball, concave_root, require_standard, steepest_first
 from ironmargin.attacks.scores import targeted_lead
 from ironmargin.attacks.search import Block, Search, check_count, run_alone
 from ironmargin.runtime.guards import Model
 from ironmargin.threats import Threat
+from ironmargin.threats.geometry import FAR, TINY, concave_root, steepest_first
+from ironmargin.threats.lp import require_standard
+from ironmargin.threats.regions import Ball
 
 MOST_BIAS = 0.1  # α_max
 OVERSHOOT = 1.05  # η

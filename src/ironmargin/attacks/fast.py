@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from ironmargin.attacks.fab import follow_boundary
-from ironmargin.attacks.regions import TINY, is_standard
 from ironmargin.attacks.scores import rivals, targeted_lead
 from ironmargin.attacks.search import Block, Search
 from ironmargin.attacks.square import random_search
 from ironmargin.threats import L2
+from ironmargin.threats.geometry import TINY
+from ironmargin.threats.lp import is_standard
 
 
 class Round(NamedTuple):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ironmargin.errors import InputError
 from ironmargin.threats import Threat
+from ironmargin.threats.base import per_example
 
 Score = Callable[[Tensor], Tensor]
 Rule = Callable[[Tensor, Tensor, float], Tensor]
@@ -53,7 +54,10 @@ def maximise(
     """Projected ascent on score(x′), [B, ...] → [B], from `init` or a random start. Returns the last iterate, detached.
 
     `step_sizes` has one entry for each step, in multiples of the radius. The first step climbs `first_score`, if given.
+    A threat that cannot project gets the best of as many random draws instead.
     """
+    if not threat.can_project:
+        return _best_draw(score, x, threat, max(len(step_sizes), 1), generator)
     x_adv = threat.sample(x, generator=generator) if init is None else threat.project(x, init.detach().to(x))
     step = RULES[rule](x, threat)
     for index, size in enumerate(step_sizes):
@@ -68,3 +72,13 @@ def maximise(
         (gradient,) = torch.autograd.grad(total, point)
         x_adv = step(x_adv, gradient, size * threat.eps)
     return x_adv
+
+
+@torch.no_grad()
+def _best_draw(score: Score, x: Tensor, threat: Threat, draws: int, generator: torch.Generator | None) -> Tensor:
+    best, best_value = x, x.new_full((len(x),), -math.inf)
+    for _ in range(draws):
+        point = threat.sample(x, generator=generator)
+        value = score(point)
+        best, best_value = torch.where(per_example(value > best_value, x), point, best), best_value.fmax(value)
+    return best

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from ironmargin.attacks.regions import region_around
 from ironmargin.attacks.scores import Score, rivals
 from ironmargin.attacks.target import Target, even_size
 from ironmargin.errors import InputError
 from ironmargin.runtime.guards import Model, attacking
 from ironmargin.settings import check_number
 from ironmargin.threats import Threat
+from ironmargin.threats.lp import region_around
 
 BATCHES_A_BLOCK = 2  # so that the model's batches stay over half full while half the rows drop out
 
@@ -103,7 +103,7 @@ class Block:
         reading = self.search.target.read(point, s.y, s.aim, score, gradient=gradient, precise=precise)
         s.value, s.suspect = reading.value.to(point.dtype)[:, None], reading.suspect
         if reading.gradient is not None:
-            s.slope = self.region.slope(reading.gradient)
+            s.slope = self.region.grad(reading.gradient)
 
     def drop_broken(self) -> bool:
         """Check the suspect offsets, drop the runs whose example is now broken, and say whether any are left."""

@@ -13,13 +13,13 @@ from ironmargin.attacks import fast
 from ironmargin.attacks.apgd import search_apgd
 from ironmargin.attacks.fab import search_fab
 from ironmargin.attacks.pgd import PGD40_RATES, pgd40_rule, search_pgd40
-from ironmargin.attacks.regions import require_standard
 from ironmargin.attacks.scores import DLR_CLASSES
 from ironmargin.attacks.search import Search
 from ironmargin.attacks.square import search_square
 from ironmargin.attacks.target import Target
 from ironmargin.errors import check_choice
 from ironmargin.threats import Threat
+from ironmargin.threats.lp import require_standard
 
 PROTOCOLS = ("pgd40", "fast", "autoattack")
 GRADIENT_SAMPLES = 20  # for a random model

@@ -7,7 +7,8 @@ from random import Random
 import torch
 from torch import Tensor
 
-from ironmargin.attacks.regions import TINY, Ball, L1Ball, L2Ball, LinfBall, Region
+from ironmargin.threats.geometry import TINY
+from ironmargin.threats.regions import Ball, L1Ball, L2Ball, LinfBall, Region
 
 Window = tuple[slice, slice, slice, slice]
 

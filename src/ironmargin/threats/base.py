@@ -1,19 +1,25 @@
-"""What every threat model shares: a radius, valid bounds and a scale for each feature."""
+"""What every threat model shares: a size, valid bounds and a scale for each feature."""
 
 import copy
 import math
 from abc import ABC, abstractmethod
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from ironmargin.errors import InputError
+from ironmargin.runtime.fingerprints import as_json
+from ironmargin.runtime.tasks import refuse_token_ids
+from ironmargin.runtime.user_code import identify
 from ironmargin.settings import check_number, format_radius, parse_number
+from ironmargin.threats.geometry import peak_normalised
 
 RADIUS_TOLERANCE = 1e-5
 BOUNDS_TOLERANCE = 1e-6
+_FAR_ALONG = 1e4
 
 
 def per_example(values: Tensor, x: Tensor) -> Tensor:
@@ -36,21 +42,30 @@ def _nested(values: Any, missing: float = math.nan) -> Any:
     return parse_number(values) if isinstance(values, str) and "/" in values else float(values)
 
 
-def _as_json(values: Any) -> Any:
-    """JSON has no infinity, so an open end is None."""
-    if isinstance(values, tuple):
-        return [_as_json(value) for value in values]
-    return None if values is None or math.isinf(values) else values
-
-
 @dataclass(frozen=True)
 class Threat(ABC):
-    """The set of x′ with ‖(x′ − x) / scale‖ ≤ eps and bounds[0] ≤ x′ ≤ bounds[1].
+    """The set of inputs x′ that an attacker may put in place of x. Inputs have shape [B, ...].
 
-    `bounds` (None, or None at one end: unbounded) and `scale` broadcast over one example. A scale of 0 puts a feature
-    out of reach.
+    A subclass defines `sample` and `contains`, which is enough to be searched at random. With `project` it gets the
+    gradient attacks too. A norm ball, ‖(x′ − x) / scale‖ ≤ eps, defines `norm` and `direction`, and inherits
+    `contains`. A subclass's own fields are saved with every result.
 
-    Inputs have shape [B, ...]. A subclass gives the geometry: `norm`, `sample`, `direction` and `project`.
+    Args:
+        eps: The size of the set. At 0 it holds x alone.
+        bounds: The valid range (low, high) of an input, which broadcasts over one example. None is no bound.
+        scale: A unit for each feature, which broadcasts over one example. A feature of scale 0 cannot change.
+
+    Example:
+        >>> class Darken(Threat):
+        ...     def sample(self, x, *, generator=None):
+        ...         return x * (1 - self.eps * torch.rand(len(x), 1, generator=generator))
+        ...
+        ...     def contains(self, x, x_adv):
+        ...         factor = x_adv.sum(1, keepdim=True) / x.sum(1, keepdim=True)
+        ...         return torch.isclose(x_adv, x * factor.clamp(1 - self.eps, 1)).all(1)
+        >>> x = torch.ones(2, 3)
+        >>> Darken(0.3).contains(x, x * torch.tensor([[0.8], [0.5]])).tolist()
+        [True, False]
     """
 
     eps: float
@@ -62,6 +77,8 @@ class Threat(ABC):
     p = math.nan  # the order of the norm, where it is an ℓp norm
 
     def __post_init__(self) -> None:
+        if not (self.is_ball or self._defines("contains")):
+            raise InputError(f"{type(self).__name__} must define contains(x, x_adv), or for a norm ball norm(delta).")
         eps = parse_number(self.eps) if isinstance(self.eps, str) else self.eps
         check_number("eps", eps, at_least=0)
         object.__setattr__(self, "eps", float(eps))
@@ -84,29 +101,62 @@ class Threat(ABC):
             raise InputError("scale must hold finite numbers of at least 0; use 0 for a feature that cannot change.")
 
     @abstractmethod
-    def norm(self, delta: Tensor) -> Tensor:
-        """‖delta / scale‖ of each example: [B, ...] → [B]."""
-
-    @abstractmethod
     def sample(self, x: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
         """A random point of the set around each example."""
 
-    @abstractmethod
+    def project(self, x: Tensor, x_adv: Tensor) -> Tensor:
+        """Bring x_adv into the set around x, as near as it can be. A point inside stays where it is, up to rounding."""
+        raise self._lacks("project(x, x_adv)", "gradient attacks")
+
+    def norm(self, delta: Tensor) -> Tensor:
+        """‖delta / scale‖ of each example: [B, ...] → [B]."""
+        raise self._lacks("norm(delta)", "distances")
+
     def direction(self, gradient: Tensor) -> Tensor:
         """The perturbation of norm 1 that climbs the gradient most steeply, ignoring the bounds."""
+        raise self._lacks("direction(gradient)", "dual norms")
 
-    @abstractmethod
-    def project(self, x: Tensor, x_adv: Tensor) -> Tensor:
-        """Bring x_adv into the set around x. A point inside stays where it is, up to rounding."""
+    @property
+    def is_ball(self) -> bool:
+        """Whether the set is a ball of some norm."""
+        return self._defines("norm")
+
+    @property
+    def can_project(self) -> bool:
+        return self._defines("project")
+
+    def searches(self) -> Sequence[str | Callable[..., Tensor]]:
+        """What the `fast` protocol runs, in order: names of our searches, or functions (model, x, y, threat) → x′."""
+        if not self.can_project:
+            return ("random",)
+        if not self.is_ball:
+            return "margin", "square", "random"
+        return ("margin", "square") if self.p == math.inf else ("margin", "fab-t", "square")
+
+    def _defines(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Threat, method)
+
+    def _lacks(self, method: str, purpose: str) -> InputError:
+        return InputError(f"{type(self).__name__} does not define {method}, which {purpose} need.")
 
     def step(self, x: Tensor, x_adv: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
-        """Climb the gradient from x_adv by a step of norm `size` (a number, or [B]), and project."""
+        """Climb the gradient from x_adv by a step of `size` (a number, or [B]) in the units of eps, and project."""
+        if not self._defines("direction"):
+            return self._step_towards_extreme(x, x_adv, gradient, size)
         length = per_example(size, x) if isinstance(size, Tensor) else size
         return self.project(x, x_adv + length * self.direction(gradient))
 
+    def _step_towards_extreme(self, x: Tensor, x_adv: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
+        length = per_example(size, x) if isinstance(size, Tensor) else size
+        return self.project(x, x_adv + length / (self.eps or 1) * (self.extreme(x, gradient) - x))
+
     def extreme(self, x: Tensor, gradient: Tensor) -> Tensor:
         """The point of the set that maximises ⟨gradient, x′⟩."""
-        return self.step(x, x, gradient, self.eps)
+        if self._defines("direction"):
+            return self.step(x, x, gradient, self.eps)
+        # Of a convex set, that is the point nearest to one far along the gradient.
+        heading = peak_normalised(rows(gradient).nan_to_num()).view(gradient.shape)
+        return self.project(x, x + _FAR_ALONG * max(self.eps, 1) * self.unit(x).amax() * heading)
 
     def dual_norm(self, gradient: Tensor) -> Tensor:
         """max ⟨gradient, δ⟩ over perturbations of norm 1, ignoring the bounds: [B]."""
@@ -115,8 +165,8 @@ class Threat(ABC):
     def contains(self, x: Tensor, x_adv: Tensor) -> Tensor:
         """Whether each x_adv is in the set around its x: [B] of bool.
 
-        The bounds are exact. The radius has a relative tolerance of 1e-5, after forgiving each feature the one
-        unit in the last place that storing x + δ can cost. NaN is outside.
+        For a norm ball the bounds are exact. The radius has a relative tolerance of 1e-5, after forgiving each
+        feature the one unit in the last place that storing x + δ can cost. NaN is outside.
         """
         low, high = self.limits(x)
         # An x that `check` let through just outside the bounds is still in its own set.
@@ -146,6 +196,7 @@ class Threat(ABC):
     def check(self, x: Tensor) -> None:
         """Refuse inputs that this threat was not made for."""
         if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim == 0:
+            refuse_token_ids(x)
             seen = f"{x.dtype} of shape {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
             raise InputError(
                 f"Inputs must be a floating-point tensor [batch, ...], not {seen}. For bytes, pass x.float() / 255."
@@ -191,18 +242,29 @@ class Threat(ABC):
 
     @property
     def name(self) -> str:
-        """The norm's name, as `--norm` takes it."""
+        """The name that `--norm` and `--threat` take, such as "linf". For your own threat it is the class's."""
         return type(self).__name__.lower() if math.isnan(self.p) else f"l{self.p:g}"
 
+    def describe(self, *, kind: str | None = None) -> str:
+        """Plain words that follow "An attacker may". `kind` is "image" or "table" where that is known."""
+        return f"choose any input that the threat {self} allows"
+
     def to_dict(self) -> dict[str, Any]:
-        """The threat as JSON values."""
-        return {
-            "norm": self.name,
-            "eps": self.eps,
-            "bounds": _as_json(self.bounds),
-            "scale": _as_json(self.scale),
-        }
+        """The threat as JSON values, with every field. A user's threat adds its class and its own words."""
+        record = {"norm": self.name, "eps": self.eps, "bounds": as_json(self.bounds), "scale": as_json(self.scale)}
+        if own := self._own_fields():
+            record["fields"] = own
+        if not type(self).__module__.startswith("ironmargin."):
+            name, sha256 = identify(self)
+            record["code"] = {"name": name, "sha256": sha256, "title": str(self), "description": self.describe()}
+        return record
+
+    def _own_fields(self) -> dict[str, Any]:
+        """The dataclass's further fields, and attributes that a handwritten __init__ has set."""
+        hidden = {"eps", "bounds", "scale", "p", *(each.name for each in fields(self) if not each.compare)}
+        return {name: as_json(value) for name, value in vars(self).items() if name not in hidden}
 
     def __str__(self) -> str:
         symbol = {"linf": "ℓ∞", "l2": "ℓ₂", "l1": "ℓ₁"}.get(self.name, self.name)
-        return f"{symbol} {format_radius(self.eps)}"
+        settings = ", ".join(f"{name}={value}" for name, value in self._own_fields().items() if len(str(value)) < 20)
+        return f"{symbol} {format_radius(self.eps)}" + (f" ({settings})" if settings else "")

@@ -1,12 +1,16 @@
 """ℓp geometry on magnitudes, [B, D]: `size` is how far each feature moves, and `room` how far it may.
 
-Loops run a fixed number of times, so that an accelerator never waits for the host.
+Loops stop early on a CPU only, so that an accelerator never waits for the host.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+FAR = 1e18  # stands for an infinite bound, and can be squared in float32
+TINY = 1e-30
 
 
 def lp_norm(size: Tensor, p: float) -> Tensor:
@@ -20,7 +24,7 @@ def lp_norm(size: Tensor, p: float) -> Tensor:
     return peak * ratio.pow(p).sum(1, keepdim=True).pow(1 / p)
 
 
-def stretch(size: Tensor, room: Tensor | None, eps: float, p: float, *, at_most: float, rounds: int) -> Tensor:
+def stretch(size: Tensor, room: Tensor, eps: float, p: float, *, at_most: float, rounds: int) -> Tensor:
     """min(t·size, room) for the largest t ≤ at_most that keeps the ℓp norm within eps, 1 < p < ∞.
 
     Each round gives the budget that full features cannot use to the others. That is Newton's method on a concave
@@ -28,8 +32,6 @@ def stretch(size: Tensor, room: Tensor | None, eps: float, p: float, *, at_most:
     """
     tiny = torch.finfo(size.dtype).tiny
     factor = (eps / lp_norm(size, p).clamp_min(tiny)).clamp_max(at_most)
-    if room is None:
-        return factor * size
     for _ in range(rounds):
         moved = torch.minimum(factor * size, room)
         full = moved >= room
@@ -39,11 +41,11 @@ def stretch(size: Tensor, room: Tensor | None, eps: float, p: float, *, at_most:
     return torch.minimum(factor * size, room)
 
 
-def soft_threshold(size: Tensor, room: Tensor | None, eps: float) -> Tensor:
+def soft_threshold(size: Tensor, room: Tensor, eps: float) -> Tensor:
     """clamp(size − λ, 0, room) for the least λ ≥ 0 that sums to at most eps: the Euclidean projection for ℓ₁."""
 
     def shrunk(threshold: Tensor) -> Tensor:
-        return (size - threshold).clamp_min_(0) if room is None else (size - threshold).clamp_min_(0).clamp_max_(room)
+        return (size - threshold).clamp_min_(0).clamp_max_(room)
 
     high = size.amax(1, keepdim=True)
     low = torch.zeros_like(high)
@@ -55,12 +57,50 @@ def soft_threshold(size: Tensor, room: Tensor | None, eps: float) -> Tensor:
     return shrunk(high)
 
 
-def fill_steepest(slope: Tensor, room: Tensor | None, eps: float) -> Tensor:
-    """Spend an ℓ₁ budget on the steepest features first, each up to its room."""
-    if room is None:
-        steepest = slope.argmax(1, keepdim=True)
-        return torch.zeros_like(slope).scatter_(1, steepest, eps) * (slope > 0)
-    order = slope.argsort(dim=1, descending=True)
-    offered = (room.clamp_max(eps) * (slope > 0)).gather(1, order)
-    taken = torch.minimum(offered, (eps - (offered.cumsum(1) - offered)).clamp_min(0))
-    return torch.zeros_like(slope).scatter_(1, order, taken)
+def steepest_first(steepness: Tensor, room: Tensor, goal: Tensor, *, weighted: bool) -> Tensor:
+    """Move the steepest features, each up to its room, until the moves (times the steepness, if `weighted`) total
+    `goal`. Few features are needed as a rule, so only the top ones are sorted."""
+    steepness = room.sign().mul_(steepness)
+    hopeless = (room * steepness if weighted else room).sum(1, keepdim=True) <= goal
+    features = steepness.shape[1]
+    count = 48 if steepness.is_cpu else features
+    while True:
+        top, order = steepness.topk(min(count, features))
+        rate = top if weighted else top.sign()
+        offered = torch.minimum(room.gather(1, order) * rate, goal)
+        total = offered.cumsum(1)
+        if count >= features or (hopeless | (total[:, -1:] >= goal)).all():
+            break
+        count *= 4
+    taken = torch.minimum(offered, (goal - (total - offered)).clamp_min(0)) / rate.clamp_min(TINY)
+    return torch.zeros_like(room).scatter_(1, order, taken).lerp_(room, hopeless.to(room.dtype))
+
+
+def concave_root(function: Callable[[Tensor], Tensor], goal: Tensor, start: Tensor, *, tolerance: float) -> Tensor:
+    """The t ≥ start at which a rising concave function through 0 meets `goal`, or where it levels off; all [B, 1].
+
+    Secants from below never pass the root, so stopping early is safe.
+    """
+    t, last_t, last_value = start, torch.zeros_like(start), torch.zeros_like(start)
+    for _ in range(12):
+        value = function(t)
+        short = (goal - value > tolerance * goal) & (value > last_value * (1 + 1e-6))
+        if short.is_cpu and not short.any():
+            break
+        step = short * (goal - value) * ((t - last_t) / torch.where(short, value - last_value, torch.inf))
+        t, last_t, last_value = (t + step).clamp_max(FAR), t, value
+    return t
+
+
+def peak_normalised(grad: Tensor) -> Tensor:
+    """Rows whose largest magnitude is 1, so that tiny gradients survive being squared."""
+    return grad / grad.abs().amax(1, keepdim=True).clamp_min(torch.finfo(grad.dtype).tiny)
+
+
+def steepest_direction(grad: Tensor, p: float) -> Tensor:
+    """The rows of ℓp norm 1 that maximise ⟨grad, ·⟩, for p < ∞; zero where the gradient is."""
+    size = peak_normalised(grad).abs()
+    if p == 1:
+        return torch.zeros_like(size).scatter_(1, size.argmax(1, keepdim=True), 1) * grad.sign()
+    size = size ** (1 / (p - 1))
+    return size / lp_norm(size, p).clamp_min(1) * grad.sign()

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ironmargin.errors import InputError
-from ironmargin.settings import check_number
+from ironmargin.settings import check_number, format_radius
 from ironmargin.threats.base import Threat, per_example, rows
-from ironmargin.threats.geometry import fill_steepest, lp_norm, soft_threshold, stretch
+from ironmargin.threats.geometry import lp_norm, peak_normalised, steepest_direction
+from ironmargin.threats.regions import STANDARD_BALLS, Ball, Region
 
 
 @dataclass(frozen=True)
@@ -50,41 +51,45 @@ class Lp(Threat):
     def direction(self, gradient: Tensor) -> Tensor:
         if self.p == math.inf:
             return self._scaled(gradient.sign())
-        slope = self._slope(gradient)
-        if self.p == 1:
-            size = fill_steepest(slope, None, 1.0)
-        else:
-            size = stretch(slope ** (1 / (self.p - 1)), None, 1.0, self.p, at_most=1.0, rounds=0)
-        return self._scaled(gradient.sign() * size.view(gradient.shape))
+        return self._scaled(steepest_direction(rows(self._scaled(gradient)).nan_to_num(), self.p).view(gradient.shape))
 
     def project(self, x: Tensor, x_adv: Tensor) -> Tensor:
         """The nearest point for p = 1, 2 and ∞, in units of the scale. For other p, it shrinks towards x."""
-        if self.p == math.inf:
-            reach = self.eps * self.unit(x)
-            return x_adv.clamp(x - reach, x + reach).clamp_(*self.limits(x))
+        if self.p == math.inf:  # two clamps, which need no `Ball` to be set up at each training step
+            radius = self.eps * self.unit(x)
+            return x_adv.clamp(x - radius, x + radius).clamp_(*self.limits(x))
         if self.eps == 0:
             return x.clone()
-        delta = x_adv - x
-        size, room = self._in_units(delta.abs()), self._room(x, delta)
-        if self.p == 1:
-            return self._moved(x, delta, soft_threshold(size, room, self.eps))
-        return self._moved(x, delta, stretch(size, room, self.eps, self.p, at_most=1.0, rounds=3))
+        ball = self._ball(x)
+        return ball.point(ball.project(ball.offset(x_adv))).clamp(*self.limits(x))
 
     def step(self, x: Tensor, x_adv: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
-        if self.p != 1 or self.eps == 0:
-            return super().step(x, x_adv, gradient, size)
-        # The steepest ℓ₁ step moves one feature, and stalls once that one meets a bound. Head for the best vertex.
-        length = per_example(size, x) if isinstance(size, Tensor) else size
-        return self.project(x, x_adv + length / self.eps * (self.extreme(x, gradient) - x))
+        # The steepest ℓ₁ step moves one feature, and stalls once that one meets a bound.
+        if self.p == 1:
+            return self._step_towards_extreme(x, x_adv, gradient, size)
+        return super().step(x, x_adv, gradient, size)
 
     def extreme(self, x: Tensor, gradient: Tensor) -> Tensor:
-        if self.p == math.inf or self.eps == 0:
+        if self.p == math.inf:
             return super().extreme(x, gradient)
-        slope, room = self._slope(gradient), self._room(x, gradient)
-        if self.p == 1:
-            return self._moved(x, gradient, fill_steepest(slope, room, self.eps))
-        size = stretch(slope ** (1 / (self.p - 1)), room, self.eps, self.p, at_most=1e30, rounds=12)
-        return self._moved(x, gradient, size)
+        if self.eps == 0:
+            return x.clone()
+        ball = self._ball(x)
+        return ball.point(ball.extreme(peak_normalised(ball.grad(gradient).nan_to_num()))).clamp(*self.limits(x))
+
+    def describe(self, *, kind: str | None = None) -> str:
+        feature = {"image": "pixel value", "table": "column"}.get(kind or "", "input value")
+        radius = format_radius(self.eps)
+        if kind == "table":
+            radius += " standard deviations"
+        elif self.scale is not None:
+            radius += " times its scale"
+        elif self.bounds == (0, 1):
+            radius += ", on a scale from 0 to 1"
+        if self.p == math.inf:
+            return f"change every {feature if self.scale is None else f'{feature} within reach'} by up to {radius}"
+        size = {2.0: "a Euclidean length", 1.0: "absolute values with a sum"}.get(self.p, f"an ℓ{self.p:g} norm")
+        return f"change the {feature}s, as long as the changes have {size} of at most {radius}"
 
     def check_radius(self) -> None:
         if self.p != math.inf or self.bounds is None or self.eps == 0:
@@ -99,27 +104,8 @@ class Lp(Threat):
     def _scaled(self, delta: Tensor) -> Tensor:
         return delta if self.scale is None else delta * self.unit(delta)
 
-    def _in_units(self, distance: Tensor) -> Tensor:
-        """Distances [B, ...] as rows in units of the scale, and 0 for features out of reach."""
-        if self.scale is None:
-            return rows(distance)
-        unit = self.unit(distance)
-        return rows(torch.where(unit > 0, distance / unit, 0))
-
-    def _slope(self, gradient: Tensor) -> Tensor:
-        """|gradient · scale| as rows whose largest entry is 1, so that tiny gradients survive being squared."""
-        slope = rows(self._scaled(gradient).abs()).nan_to_num()
-        return (slope / slope.amax(1, keepdim=True)).nan_to_num_()
-
-    def _room(self, x: Tensor, heading: Tensor) -> Tensor | None:
-        """How far each feature can move the way `heading` points."""
-        if self.bounds is None:
-            return None
-        low, high = self.limits(x)
-        return self._in_units(torch.where(heading > 0, high - x, x - low).clamp_min_(0))
-
-    def _moved(self, x: Tensor, heading: Tensor, size: Tensor) -> Tensor:
-        return (x + self._scaled(heading.sign() * size.view(x.shape))).clamp_(*self.limits(x))
+    def _ball(self, x: Tensor) -> Ball:
+        return STANDARD_BALLS.get(self.p, Ball)(self, x, tolerance=min(100 * torch.finfo(x.dtype).eps, 1e-3))
 
 
 @dataclass(frozen=True)
@@ -141,3 +127,24 @@ class L1(Lp):
     """The features' absolute changes sum to at most eps: `L1(12)`."""
 
     p: float = field(default=1.0, init=False, repr=False)
+
+
+def is_lp(threat: Threat) -> bool:
+    """Whether the threat is one of our ℓp balls. A subclass may have changed the geometry, so it is not."""
+    return type(threat) in (Linf, L2, L1, Lp)
+
+
+def is_standard(threat: Threat) -> bool:
+    """Whether the threat is a plain ℓ∞, ℓ₂ or ℓ₁ ball."""
+    return is_lp(threat) and threat.p in STANDARD_BALLS
+
+
+def require_standard(threat: Threat, attack: str, instead: str) -> None:
+    """Refuse a threat that the attack is not defined for."""
+    if not is_standard(threat):
+        raise InputError(f"{attack} is defined for Linf, L2 and L1 only, not for {threat}. Use {instead}.")
+
+
+def region_around(threat: Threat, x: Tensor) -> Region:
+    """The threat's set around each of the examples x."""
+    return STANDARD_BALLS.get(threat.p, Ball)(threat, x) if is_lp(threat) else Region(threat, x)

@@ -1,0 +1,50 @@
+"""A user's threat as a record remembers it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ironmargin.errors import InputError
+from ironmargin.threats.base import Threat
+
+
+@dataclass(frozen=True)
+class StoredThreat(Threat):
+    """It can be shown and saved again, but not searched: a record never makes us run the class's code."""
+
+    record: Mapping[str, Any] = field(kw_only=True, hash=False)
+
+    def sample(self, x: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
+        raise self._refusal()
+
+    def contains(self, x: Tensor, x_adv: Tensor) -> Tensor:
+        raise self._refusal()
+
+    def check_radius(self) -> None:
+        raise self._refusal()
+
+    def _refusal(self) -> InputError:
+        name = self.record.get("code", {}).get("name", "FILE.py:CLASS")
+        return InputError(
+            f"The threat {self} is your own code, which a stored run never makes us load. Name it again with "
+            f"--threat {name}, or choose another, such as --threat linf:8/255."
+        )
+
+    @property
+    def name(self) -> str:
+        return self.record["norm"]
+
+    def describe(self, *, kind: str | None = None) -> str:
+        return self.record.get("code", {}).get("description") or super().describe()
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self.record)
+
+    def _own_fields(self) -> dict[str, Any]:
+        return self.record.get("fields", {})
+
+    def __str__(self) -> str:
+        return self.record.get("code", {}).get("title") or super().__str__()
