@@ -2,11 +2,16 @@
 
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
 
 import ironmargin as im
+from ironmargin.runs.directory import RunDirectory
+from ironmargin.runs.files import write_yaml
+from ironmargin.workflows.run_data import SPLITS, run_data
+from ironmargin.workflows.subject import open_subject, parse_request
 from tests.data.helpers import CLASSES, pictures, put, write_folder, write_parquet
 
 QUICK = ("--protocol", "pgd40", "--json")
@@ -127,3 +132,16 @@ def test_someones_model_needs_its_classes_listed_if_a_name_is_missing(cli, tmp_p
     assert ("all 4 in the model's order with --classes" if shifts else "No weights were loaded") in printed.err
     listed = json.loads(cli(*command, "--classes", ",".join([*names[:2], "other", names[2]])).out)
     assert [entry["label"] for entry in listed["classes"]] == [0, 1, 3]
+
+
+def test_a_runs_splits_are_found_again_and_share_no_example(run):
+    splits = {name: run_data(RunDirectory(run), name)[1].origins() for name in SPLITS}
+    assert all(splits.values())
+    assert sum(map(len, splits.values())) == len(set().union(*splits.values())) == 30
+
+
+def test_a_run_opens_without_the_code_of_its_objective_or_threat(tmp_path, run):
+    copy = RunDirectory(shutil.copytree(run, tmp_path / "copy"))
+    write_yaml(copy.config, copy.read_config() | {"objective": {"name": "gone.py:Mine"}, "threat": {"own": "gone.py"}})
+    subject = open_subject(str(copy.path), parse_request({}))
+    assert subject.model(subject.split.inputs([0])).shape == (1, len(CLASSES))

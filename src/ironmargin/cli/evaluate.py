@@ -8,101 +8,33 @@ from typing import Annotated, Any
 
 from rich.console import Console
 from rich.text import Text
-from typer import Argument, Option
+from typer import Option
 
 from ironmargin.cli import options
+from ironmargin.cli.subject import SubjectOptions, takes_subject
 from ironmargin.settings import format_radius
 
 _BAR_WIDTH = 24
 _LABEL_WIDTH = 11
 
-# The setting behind each option. Those of the model and the data are recorded as typed, to repeat the command.
-_SETTINGS = {
-    "model": "model.spec",
-    "weights": "model.weights",
-    "mean": "model.mean",
-    "std": "model.std",
-    "activation": "model.activation",
-    "data": "data.source",
-    "classes": "data.classes",
-    "image_size": "data.image_size",
-    "channels": "data.channels",
-    "label": "data.label",
-    "drop": "data.drop",
-    "immutable": "data.immutable",
-    "encoding": "data.encoding",
-    "norm": "threat.norm",
-    "eps": "threat.eps",
-    "protocol": "evaluation.protocol",
-    "radii": "evaluation.radii",
-    "split": "evaluation.split",
-    "limit": "evaluation.limit",
-    "sample": "evaluation.sample",
-    "batch_size": "evaluation.batch_size",
-    "seed": "seed",
-    "device": "device",
-}
 
-
+@takes_subject
 def evaluate(
-    target: Annotated[
-        str,
-        Argument(
-            metavar="RUN|FILE|SPEC",
-            help="A run, a checkpoint in a known layout, or a model (such as file.py:function) for --weights.",
-        ),
-    ],
-    weights: options.Weights = None,
-    data: options.Data = None,
-    norm: options.Norm = None,
-    eps: options.Eps = None,
+    subject: SubjectOptions,
     protocol: Annotated[
         str | None, Option(metavar="NAME", help="fast (the default), autoattack, pgd40 or reference.")
     ] = None,
     radii: Annotated[
         str | None, Option(metavar="R,R,…", help="More radii to measure at, or auto for a quick curve on a sample.")
     ] = None,
-    limit: Annotated[int | None, Option(metavar="N", help="Take the first N examples.")] = None,
-    sample: Annotated[int | None, Option(metavar="N", help="Take a seeded sample of N examples.")] = None,
-    split: Annotated[
-        str | None, Option(metavar="NAME", help="test (the default), or validation for a run's held-out examples.")
-    ] = None,
-    model: options.Model = None,
-    mean: Annotated[str | None, Option(metavar="M,M,…", help="The mean that the checkpoint expects removed.")] = None,
-    std: Annotated[str | None, Option(metavar="S,S,…", help="The deviation that it expects divided by.")] = None,
-    activation: Annotated[str | None, Option(metavar="NAME", help="relu, silu or gelu, for a built-in model.")] = None,
-    classes: options.Classes = None,
-    image_size: options.ImageSize = None,
-    channels: Annotated[int | None, Option(metavar="1|3", help="Convert images to grey or to colour.")] = None,
-    label: options.Label = None,
-    drop: options.Drop = None,
-    immutable: options.Immutable = None,
-    encoding: options.Encoding = None,
-    assignments: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Any data, model or threat setting, such as threat.bounds=none."),
-    ] = None,
-    batch_size: options.BatchSize = None,
-    seed: options.Seed = None,
-    device: options.Device = None,
     out: options.Out = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure the robust accuracy of a run, or of anyone's checkpoint."""
-    given = {name: value for name, value in locals().items() if name in _SETTINGS and value not in (None, [])}
-
-    from ironmargin.config.settings import parse_assignments
+    """Measure the robust accuracy of a run, or of anyone's model."""
     from ironmargin.workflows.evaluate_saved import evaluate_saved
 
-    settings = {_SETTINGS[name]: value for name, value in given.items()} | parse_assignments(assignments or [])
-    typed = {name: value for name, value in given.items() if _SETTINGS[name].startswith(("model.", "data."))}
-    arguments = [
-        part
-        for name, values in (typed | {"set": assignments or []}).items()
-        for value in (values if isinstance(values, list) else [values])
-        for part in (f"--{name.replace('_', '-')}", str(value))
-    ]
-    if (outcome := evaluate_saved(target, settings, out=out, arguments=arguments)) is None:
+    settings = subject.settings({"evaluation.protocol": protocol, "evaluation.radii": radii})
+    if (outcome := evaluate_saved(subject.target, settings, out=out, arguments=subject.arguments())) is None:
         return
     result, folder = outcome
     if as_json:

@@ -11,6 +11,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from ironmargin.data.limits import MAX_IMAGE_SIZE
 from ironmargin.settings import Number, Settings
 
+PYTHON_DATA = "python"  # the source that a run records for data given in Python
 OF_ONE_FILE = ("encoding", "decimal", "layout")  # how a file is written, which says nothing of other files
 
 

@@ -47,14 +47,20 @@ class _Skipped:
 
 def read_weights(source: str | PathLike[str]) -> Weights:
     """The state dict in a safetensors or PyTorch file, or a run's best one. `FILE:ENTRY` picks one of several."""
+    path, entry = weights_file(source)
+    weights = _choose(_read(path), path, entry)
+    return {bare_key(key): tensor for key, tensor in weights.items()}
+
+
+def weights_file(source: str | PathLike[str]) -> tuple[Path, str | None]:
+    """The file that `source` leads to, and the entry that it names in it, if any."""
     path, entry = Path(source).expanduser(), None
     file, _, suffix = str(path).rpartition(":")
     if not path.exists() and Path(file).is_file():
         path, entry = Path(file), suffix
     if path.is_dir():
         path = RunDirectory.open(path).best
-    weights = _choose(_read(path), path, entry)
-    return {bare_key(key): tensor for key, tensor in weights.items()}
+    return path, entry
 
 
 def bare_key(key: str) -> str:

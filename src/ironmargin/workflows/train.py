@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from ironmargin.config.settings import Config, ConfigSource, flattened, merged, nested, parse_config, read_config
+from ironmargin.data.config import PYTHON_DATA
 from ironmargin.data.kinds.named import NAMED
 from ironmargin.errors import InputError, IronmarginWarning, require
 from ironmargin.models.config import PYTHON_SPEC
@@ -29,8 +30,6 @@ from ironmargin.workflows.report import write_report
 from ironmargin.workflows.resume import resumed_config
 from ironmargin.workflows.run_folder import describe_run, new_folder, refuse_to_overwrite
 from ironmargin.workflows.validation import validate
-
-PYTHON_DATA = "python"
 
 
 @dataclass(frozen=True)

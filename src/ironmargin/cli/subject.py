@@ -1,0 +1,114 @@
+"""MODEL, and the options of the model, the data and the threat: the same for every command that measures a model."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import wraps
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from ironmargin.cli import options
+
+# The setting behind each option.
+_KEYS = {
+    "model": "model.spec",
+    "weights": "model.weights",
+    "mean": "model.mean",
+    "std": "model.std",
+    "activation": "model.activation",
+    "data": "data.source",
+    "classes": "data.classes",
+    "image_size": "data.image_size",
+    "channels": "data.channels",
+    "label": "data.label",
+    "drop": "data.drop",
+    "immutable": "data.immutable",
+    "encoding": "data.encoding",
+    "norm": "threat.norm",
+    "eps": "threat.eps",
+    "split": "evaluation.split",
+    "limit": "evaluation.limit",
+    "sample": "evaluation.sample",
+    "batch_size": "evaluation.batch_size",
+    "seed": "seed",
+    "device": "device",
+}
+
+
+@dataclass(frozen=True)
+class SubjectOptions:
+    """Each field is an option. A new one needs its line in `_KEYS` too."""
+
+    target: Annotated[
+        str,
+        Argument(
+            metavar="MODEL",
+            help="A run, a checkpoint in a known layout, or a model (such as file.py:function) for --weights.",
+        ),
+    ]
+    model: options.Model = None
+    weights: options.Weights = None
+    mean: Annotated[str | None, Option(metavar="M,M,…", help="The mean that the model expects removed.")] = None
+    std: Annotated[str | None, Option(metavar="S,S,…", help="The deviation that it expects divided by.")] = None
+    activation: Annotated[str | None, Option(metavar="NAME", help="relu, silu or gelu, for a built-in model.")] = None
+
+    data: options.Data = None
+    classes: options.Classes = None
+    image_size: options.ImageSize = None
+    channels: Annotated[int | None, Option(metavar="1|3", help="Convert images to grey or to colour.")] = None
+    label: options.Label = None
+    drop: options.Drop = None
+    immutable: options.Immutable = None
+    encoding: options.Encoding = None
+
+    norm: options.Norm = None
+    eps: options.Eps = None
+
+    split: Annotated[
+        str | None, Option(metavar="NAME", help="test (the default), or validation for a run's held-out examples.")
+    ] = None
+    limit: Annotated[int | None, Option(metavar="N", help="Take the first N examples.")] = None
+    sample: Annotated[int | None, Option(metavar="N", help="Take a seeded sample of N examples.")] = None
+    batch_size: options.BatchSize = None
+    seed: options.Seed = None
+    device: options.Device = None
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Any data, model or threat setting, such as threat.bounds=none."),
+    ] = None
+
+    def settings(self, more: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """What was given, under dotted keys. `more` holds the command's own options; None means not given."""
+        from ironmargin.config.settings import parse_assignments
+
+        values = {key: getattr(self, name) for name, key in _KEYS.items()} | dict(more or {})
+        given = {key: value for key, value in values.items() if value not in (None, [])}
+        return given | parse_assignments(self.assignments or [])
+
+    def arguments(self) -> list[str]:
+        """The options of the model and the data as they were typed, for a result to repeat the command."""
+        typed = {name: getattr(self, name) for name, key in _KEYS.items() if key.startswith(("model.", "data."))}
+        parts = []
+        for name, values in (typed | {"set": self.assignments}).items():
+            for value in values if isinstance(values, list) else [values]:
+                if value is not None:
+                    parts += [f"--{name.replace('_', '-')}", str(value)]
+        return parts
+
+
+def takes_subject(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command MODEL and all of those options, which reach it together as its first parameter."""
+    target, *shared = inspect.signature(SubjectOptions).parameters.values()
+    _, *own = inspect.signature(command).parameters.values()
+
+    @wraps(command)
+    def with_options(**values: Any) -> None:
+        subject = SubjectOptions(**{option.name: values.pop(option.name) for option in (target, *shared)})
+        command(subject, **values)
+
+    # Typer reads both.
+    parameters = [target, *own, *shared]
+    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_options

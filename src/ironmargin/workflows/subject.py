@@ -1,0 +1,153 @@
+"""The one way from a command's MODEL and options to a model with its examples and its threat."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+from torch import nn
+
+from ironmargin.config.settings import ThreatConfig, nested
+from ironmargin.data import Data, DataConfig, Split, load_data
+from ironmargin.data.cache import digest_files
+from ironmargin.data.labels import listed
+from ironmargin.errors import InputError
+from ironmargin.evaluation import EvaluationConfig
+from ironmargin.models import ModelConfig, build_model, read_weights
+from ironmargin.models.checkpoints import weights_file
+from ironmargin.models.config import TIMM_PREFIX
+from ironmargin.models.heads import probe
+from ironmargin.models.matching import load_weights
+from ironmargin.runs.directory import RunDirectory
+from ironmargin.settings import Settings, validated
+from ironmargin.threats import Threat, norm_order
+from ironmargin.workflows.load import OpenRun, open_run
+from ironmargin.workflows.run_data import run_data
+
+
+class Request(Settings):
+    """A command's options, under the keys that they have in a run's configuration."""
+
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    threat: ThreatConfig = ThreatConfig()
+    evaluation: EvaluationConfig = EvaluationConfig(radii=())
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    device: str = "auto"
+
+
+def parse_request(options: Mapping[str, Any]) -> Request:
+    """`options` has dotted keys, such as "threat.eps"."""
+    request = validated(Request, nested({"evaluation.radii": (), **options}))
+    if request.evaluation.split == "none":
+        raise InputError("Choose a split to evaluate: test or validation.")
+    return request
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model in eval mode on the CPU, and what to measure it on. `run` is None for anyone else's model."""
+
+    name: str
+    request: Request
+    model: nn.Module
+    config: ModelConfig
+    data: Data
+    split: Split
+    run: OpenRun | None = None
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def threat(self) -> Threat:
+        """The run's threat, as far as the options do not change it. Only a command that needs one builds it."""
+        asked = self.request.threat
+        recorded = dict(self.run.config.get("threat", {})) if self.run else {}
+        if asked.norm and norm_order(asked.norm) != norm_order(recorded.get("norm") or "linf"):
+            recorded["eps"] = None  # a radius means nothing under another norm
+        return validated(ThreatConfig, recorded | _given(asked), prefix="threat").build(self.data)
+
+    @property
+    def about(self) -> dict[str, Any]:
+        """What a result records of the model."""
+        keys = {"spec", "weights"} if self.run else {"spec", "weights", "activation", "mean", "std"}
+        return {"name": self.name, **self.config.model_dump(include=keys), "notes": list(self.notes)}
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for saved work to be resumed, as JSON values. No path is part of it."""
+        is_foreign_file = self.config.weights and not self.run
+        return {
+            **self.config.model_dump(include={"activation", "mean", "std"}),
+            "classes": list(self.data.class_names),
+            "preprocessing": self.data.preprocessing,
+            "file": digest_files([weights_file(str(self.config.weights))[0]]) if is_foreign_file else None,
+        }
+
+
+def open_subject(target: str, request: Request) -> Subject:
+    """Opens a run, a checkpoint's file or a model's spec. No code runs unless `target` or `request` names it."""
+    path, weights = Path(target).expanduser(), request.model.weights
+    if path.suffix == ".safetensors" and RunDirectory.holds_run(path.parent) and not weights:
+        return _from_run(target, path.parent, str(path), request)
+    if RunDirectory.holds_run(path) or (path.is_dir() and not weights):
+        return _from_run(target, path, weights, request)
+    return _from_elsewhere(target, request)
+
+
+def _given(section: Settings) -> dict[str, Any]:
+    return section.model_dump(exclude_unset=True)
+
+
+def _from_run(target: str, path: Path, weights: str | None, request: Request) -> Subject:
+    if fixed := sorted(request.model.model_fields_set - {"spec", "weights"}):
+        raise InputError(f"A run records its own {fixed[0]}. Leave that option out.")
+    run = open_run(path, model=request.model.spec)
+    if weights:
+        load_weights(run.model, read_weights(weights), weights)
+    data, split = run_data(run.directory, request.evaluation.split, _given(request.data))
+    config = validated(ModelConfig, run.config["model"] | {"weights": weights or run.directory.best.name}, "model")
+    return Subject(target, request, run.model, config, data, split, run)
+
+
+def _from_elsewhere(target: str, request: Request) -> Subject:
+    config = _model_config(target, request.model)
+    if "source" not in request.data.model_fields_set:
+        raise InputError(f"{target} is not a run, so it has no data of its own. Name the test data with --data.")
+    if request.evaluation.split != "test":
+        raise InputError("Only a run has held-out data. Leave out --split, and give the examples as --data.")
+    data = load_data(request.data, for_training=False)
+    built = build_model(config, input_shape=data.input_shape, n_classes=len(data.class_names), seed=request.seed)
+    if not request.data.classes:
+        _check_classes(built.model, data)
+    notes = list(built.notes)
+    if config.weights is None and (config.names_a_file or not config.pretrained):
+        notes.append(f"No weights were loaded: the model is as {target} makes it. Give a checkpoint with --weights.")
+    return Subject(target, request, built.model.eval(), built.config, data, data.unseen(None), notes=tuple(notes))
+
+
+def _check_classes(model: nn.Module, data: Data) -> None:
+    """Names are numbered in order, so one that is missing would shift the labels after it. Indices cannot shift."""
+    names = data.class_names
+    if names != [str(index) for index in range(len(names))]:
+        outputs = probe(model, data.input_shape).n_classes
+        if outputs > len(names):
+            raise InputError(
+                f"The model scores {outputs} classes, but {data.name} has {len(names)} ({listed(names, 10)}), so "
+                f"their outputs are unknown. List all {outputs} in the model's order with --classes."
+            )
+
+
+def _model_config(target: str, given: ModelConfig) -> ModelConfig:
+    """The argument is a model's spec, or else a checkpoint's file, perhaps as FILE:ENTRY."""
+    as_spec = given.model_copy(update={"spec": target})
+    if given.weights or as_spec.names_a_file or target.startswith(TIMM_PREFIX):
+        if given.spec:
+            raise InputError(f"{target} and --model both name the model. Give it once, and its file as --weights.")
+        return as_spec
+    if not any(Path(name).expanduser().is_file() for name in (target, target.rpartition(":")[0])):
+        raise InputError(
+            f"There is no run or checkpoint at {target}. If that names a model, give its checkpoint with --weights."
+        )
+    return given.model_copy(update={"weights": target})
