@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -60,6 +61,19 @@ def test_the_adversarial_recipes_follow_the_papers(name, epochs, lr, loss, autoa
     objective = make_objective(config.objective, make_threat("linf", config.threat.eps))
     assert [size * 8 / 255 for size in objective.step_sizes] == pytest.approx([0.1] * 5 + [0.01] * 5)
     assert (objective.attack_rule, objective.attack_batch_norm, training.average_batch_norm) == ("adam", "batch", False)
+
+
+@pytest.mark.slow
+def test_the_departures_from_the_comp_sum_paper_are_listed_with_options_that_undo_them(cli):
+    def undoing(name):
+        return re.findall(r"--set (\S+)\.$", "\n".join(config_of(name).about["departures"]), re.M)
+
+    assert undoing("psal-svhn-wrn-34-20") == []
+    assert undoing("adv-comp-sum-cifar10-wrn-28-10") == ["objective.squared=false"]
+    options = [f"--set={option}" for option in undoing("adv-comp-sum-svhn-wrn-34-20")]
+    printed = cli("train", "adv-comp-sum-svhn-wrn-34-20", *options, "--data=digits", "--model=linear", "--dry-run")
+    config = config_of(parse_yaml(printed.out, "the output"))
+    assert (config.objective["squared"], config.evaluation.sample) == (False, None)
 
 
 @pytest.mark.parametrize("name", ["psal-cifar100-wrn-70-16", "comp-sum-cifar10-resnet-34-tau-0.5"])

@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from PIL import Image
 
 from ironmargin import theory
 from ironmargin.cli.theory import SECTIONS
+from ironmargin.theory.guarantees import DEFAULTS
 from ironmargin.workflows.theory import PROBLEMS
 
 
@@ -58,3 +61,32 @@ def test_training_lands_where_solving_does_and_is_drawn(cli, tmp_path):
 def test_mistakes(cli, arguments, cause):
     printed = cli("theory", *arguments)
     assert (printed.code, printed.out) == (2, "") and cause in printed.err
+
+
+@pytest.mark.parametrize(
+    ("objective", "theorem", "by_papers"),
+    [
+        ("pgd-at", "Comp-sum Corollary 1", True),
+        ("adv-comp-sum", "ironmargin's error bound", False),
+        ("standard", "Comp-sum Theorem 1", True),
+        ("trades", None, False),
+    ],
+)
+def test_covered_says_whether_any_stated_bound_holds(cli, objective, theorem, by_papers):
+    found = json.loads(cli("theory", "--objective", objective, "--json").out)["guarantee"]
+    assert (found["covered"], found["theorem"], found["covered_by_papers"]) == (bool(theorem), theorem, by_papers)
+    assert found["guaranteed"].startswith(theorem or "Nothing is guaranteed")
+
+
+def test_the_docs_quote_what_it_prints(cli):
+    opening = cli("theory", "--objective", "pgd-at").out.partition("\n\n")[0]
+    assert f"```text\n{opening}\n```" in (Path(__file__).parents[2] / "docs" / "theory.md").read_text()
+
+
+@pytest.mark.parametrize("arguments", [[], *(["--objective", name] for name in DEFAULTS)])
+def test_it_explains_the_terms_that_it_prints_and_no_others(cli, arguments):
+    printed = cli("theory", *arguments).out
+    explained = re.findall(r"^  (\S[^:]*): ", printed.partition("\nTerms\n")[2], re.M)
+    for word in ("τ", "ρ", "ν", "Γ_τ", "regret", "H-consistent", "margin loss", "supremum", "minimizability", "logits"):
+        assert (word in " ".join(printed.split())) == any(word in term for term in explained), word
+    assert "angle" not in explained and "Comp-sum" in explained

@@ -1,4 +1,6 @@
 import json
+import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -61,7 +63,7 @@ def test_a_linear_runs_figures_are_the_exact_ones(cli, arrays, run):
 def test_what_it_prints_claims_no_certificate(cli, arrays, run):
     printed = cli("theory", run, "--data", arrays[2], "--sample", 20).out
     assert "On 20 test examples, under ℓ∞ 0.05" in printed and "fast protocol" in printed
-    assert "from below" in printed and "certif" not in printed.lower()
+    assert "from below" in printed and "certif" not in printed.lower().replace("ironmargin certify", "")
 
 
 @pytest.mark.parametrize("name", ["mart", "standard"])
@@ -74,3 +76,10 @@ def test_mistakes(cli, run, tmp_path):
     for arguments, cause in [([run], "--data"), ([run, "--sample", 0], "at least 1"), ([tmp_path], "run")]:
         printed = cli("theory", *arguments)
         assert printed.code == 2 and cause in printed.err
+
+
+def test_it_begins_with_three_sentences_and_a_command_to_paste(cli, arrays, run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "my run; it's new")
+    holds, does_not, proof = cli("theory", copy, "--data", arrays[2], "--sample", 5).out.split("\n\n")[0].splitlines()
+    assert holds.startswith("PSAL Corollary 2 holds") and does_not.startswith("It is not promised")
+    assert shlex.split(proof.split("`")[1]) == ["ironmargin", "certify", str(copy)]

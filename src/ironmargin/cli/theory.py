@@ -8,7 +8,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ironmargin.cli import options
+from ironmargin.cli.theory_terms import terms_in
 from ironmargin.errors import InputError
+from ironmargin.runtime.console import printable, show
 
 LOSS_NAMES = {"adversarial": "adversarial error", "smooth": "smooth margin loss", "trades": "TRADES"}
 
@@ -24,7 +26,7 @@ def theory(
     regret: Annotated[
         list[float] | None, Option(metavar="R", help="A regret to give the bound at. Repeatable.")
     ] = None,
-    objective: Annotated[str | None, Option(metavar="NAME", help="Say which theorem covers this objective.")] = None,
+    objective: Annotated[str | None, Option(metavar="NAME", help="Say what is guaranteed for this objective.")] = None,
     assignments: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="An option of --objective, such as nu=3. Repeatable."),
@@ -40,7 +42,7 @@ def theory(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compute the papers' bounds, counterexamples and figures, or the guarantee for an objective or a run."""
+    """Say what is guaranteed for a run or an objective, or compute the papers' bounds and counterexamples."""
     from ironmargin.workflows import theory as workflow
 
     for_run: dict[str, Any] = {"sample": sample, "data": data, "model": model, "seed": seed, "device": device}
@@ -71,7 +73,16 @@ def theory(
     if as_json:
         print(json.dumps(result, indent=1))
     else:
-        print("\n\n".join("\n".join(describe(result[key])) for key, describe in SECTIONS.items() if key in result))
+        show(_page(result))
+
+
+def _page(result: dict[str, Any]) -> str:
+    parts = [describe(result[key]) for key, describe in SECTIONS.items() if key in result]
+    # The options to paste come last, where they are easy to find.
+    nearest = _nearest(result["guarantee"]["nearest"]) if "guarantee" in result else []
+    explained = terms_in("\n".join(line for part in (*parts, nearest) for line in part))
+    terms = ["Terms", *(_wrap(meaning, f"  {term}: ", hanging="      ") for term, meaning in explained.items())]
+    return "\n\n".join("\n".join(part) for part in (*parts, terms if explained else [], nearest) if part)
 
 
 def _refuse(given: dict[str, Any], cause: str) -> None:
@@ -80,8 +91,9 @@ def _refuse(given: dict[str, Any], cause: str) -> None:
             raise InputError(f"--{flag} {cause}.")
 
 
-def _wrap(text: str, indent: str = "") -> str:
-    return textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=" " * len(indent))
+def _wrap(text: str, indent: str = "", *, hanging: str | None = None) -> str:
+    hanging = hanging or " " * len(indent)
+    return textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=hanging, break_on_hyphens=False)
 
 
 def _bounds(bounds: dict[str, Any]) -> list[str]:
@@ -101,31 +113,44 @@ def _bounds(bounds: dict[str, Any]) -> list[str]:
 
 
 def _guarantee(guarantee: dict[str, Any]) -> list[str]:
-    lines = [_wrap(guarantee["guaranteed"]), _wrap(guarantee["not_guaranteed"])]
-    lines += [guarantee["summary"], *(_wrap(reason, "  - ") for reason in guarantee["reasons"])]
-    lines += map(_wrap, guarantee["notes"])
-    if nearest := guarantee["nearest"]:
-        changes = (f"--set objective.{key}={str(value).lower()}" for key, value in nearest.items() if key != "name")
-        lines += ["The nearest covered settings, which are not tuned for accuracy:"]
-        lines += [f"  --objective {nearest['name']} {' '.join(changes)}"]
-    return lines
+    return [
+        # One line each, so that a sentence can be quoted and the command pasted.
+        guarantee["guaranteed"],
+        guarantee["not_guaranteed"],
+        printable(guarantee["for_a_proof"]),
+        "",
+        guarantee["summary"],
+        *(_wrap(reason, "  - ") for reason in guarantee["reasons"]),
+        *map(_wrap, guarantee["notes"]),
+    ]
+
+
+def _nearest(nearest: dict[str, Any] | None) -> list[str]:
+    if not nearest:
+        return []
+    changes = (f"--set objective.{key}={str(value).lower()}" for key, value in nearest.items() if key != "name")
+    return [
+        "The nearest settings that the papers cover, which are not tuned for accuracy:",
+        f"  --objective {nearest['name']} {' '.join(changes)}",
+    ]
 
 
 def _measured(measured: dict[str, Any]) -> list[str]:
     rows = {
-        "surrogate loss": f"{measured['loss']:.4f}  = {measured['clean_loss']:.4f} clean + "
-        f"{measured['adversarial_loss']:.4f} adversarial",
         "clean error": f"{measured['clean_error']:.4f}",
         "adversarial error": f"{measured['adversarial_error']:.4f}  under the {measured['protocol']} protocol",
     }
+    if measured["loss"] is not None:
+        parts = f"{measured['clean_loss']:.4f} clean + {measured['adversarial_loss']:.4f} adversarial"
+        rows["surrogate loss"] = f"{measured['loss']:.4f}  = {parts}"
     if (scaled := measured["scaled_loss"]) is not None:
         remark = "above 1, so it says nothing of the error" if scaled > 1 else "estimates an upper bound on that error"
         rows["factor × loss"] = f"{scaled:.4f}  {remark}"
     return [
-        f"{measured['objective']}",
+        printable(measured["objective"]),
         f"On {measured['examples']:,} test examples, under {measured['threat']}:",
         *(f"  {name:<19}{text}" for name, text in rows.items()),
-        _wrap("An attack approaches the worst case from below, so the true loss and error may be higher."),
+        _wrap("An attack approaches the worst case from below, so the true figures under attack may be higher."),
         *(_wrap(f"Warning: {warning}") for warning in measured["warnings"]),
     ]
 

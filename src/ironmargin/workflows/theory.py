@@ -1,5 +1,6 @@
 """What `ironmargin theory` computes without a model: bounds, the counterexamples' solutions, and the figures."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,18 @@ def guarantee_for(name: str, assignments: Sequence[str], *, n_classes: int, tau:
         if not equals or key in ("objective", "n_classes"):
             raise InputError(f"--set {assignment} does not set an option of the objective. Write it like --set nu=3.")
         options[key] = parse_yaml(value, f"--set {key}")
-    return theory.guarantee(name, n_classes=n_classes, **options).to_dict()
+    return statement(theory.guarantee(name, n_classes=n_classes, **options))
+
+
+def statement(guarantee: theory.Guarantee, run: Path | None = None) -> dict[str, Any]:
+    """A guarantee as the command gives it: ``covered`` and ``theorem`` count our bounds as well as the papers'."""
+    command = shlex.join(["ironmargin", "certify", str(run or "RUN_DIR")])
+    return guarantee.to_dict() | {
+        "covered": guarantee.bound is not None,
+        "theorem": guarantee.bound,
+        "covered_by_papers": guarantee.covered,
+        "for_a_proof": f"For a proof about the trained model, one test example at a time, run `{command}`.",
+    }
 
 
 def counterexamples(*, train: bool) -> dict[str, Any]:

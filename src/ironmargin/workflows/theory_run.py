@@ -17,6 +17,7 @@ from ironmargin.runtime.console import progress
 from ironmargin.runtime.devices import device_of, resolve_device
 from ironmargin.settings import check_number, validated
 from ironmargin.workflows.load import OpenRun, open_run
+from ironmargin.workflows.theory import statement
 from ironmargin.workflows.train import PYTHON_DATA
 
 PROTOCOL = "fast"
@@ -65,7 +66,7 @@ def examine_run(
         "adversarial_error": 1 - result.robust_accuracy,
         "warnings": [*for_a_run(result.warnings), *data_warnings],
     }
-    return {"n_classes": n_classes, "guarantee": guarantee.to_dict(), "measured": measured}
+    return {"n_classes": n_classes, "guarantee": statement(guarantee, path), "measured": measured}
 
 
 def _test_split(run: OpenRun, source: str | None) -> tuple[Split, list[str]]:

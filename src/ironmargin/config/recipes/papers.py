@@ -1,4 +1,4 @@
-"""A recipe for every cell of the two papers' tables, generated from those tables."""
+"""A recipe for each of the two papers' own runs, generated from their tables. The rows that they quote have none."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -49,6 +49,14 @@ _MICRO_BATCH_GUESS = (
     "BatchNorm was not synchronised, and the batch on each device is not given. Here it sees up to 128 examples."
 )
 _SOFTMAX_GUESS = "The scores h are taken to be softmax outputs: in small runs, these settings diverge on logits."
+_SQUARED = (
+    "The smooth term is squared, as in PSAL's experiments, but this paper defines only the plain norm. For that, add "
+    "--set objective.squared=false."
+)
+_SVHN_SAMPLE = (
+    "5,000 test images are scored, as in PSAL's experiments, but this paper scores the whole test set. For that, add "
+    "--set evaluation.sample=null."
+)
 
 
 def recipes() -> dict[str, dict[str, Any]]:
@@ -76,6 +84,8 @@ def _adversarial(objective: str, data: str, model: str, figures: tuple[float | N
         )
     else:
         guesses.append(_SOFTMAX_GUESS)
+    if objective == "adv-comp-sum":
+        departures += [_SQUARED, _SVHN_SAMPLE] if data == "svhn" else [_SQUARED]
     if (objective, data) == ("psal", "cifar100"):
         loss, lr = loss | {"auxiliary": "exponential", "rho": 0.3, "nu": 6.0}, 0.1
     attack = {"attack_steps": 10, "attack_rule": "adam", "attack_maximises": "term", "attack_batch_norm": "batch"}
