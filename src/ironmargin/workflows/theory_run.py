@@ -8,17 +8,16 @@ from torch import Tensor, nn
 
 from ironmargin import theory
 from ironmargin.config.settings import parse_config
-from ironmargin.data import DataConfig, Split, load_data
-from ironmargin.errors import InputError
+from ironmargin.data import Split
 from ironmargin.evaluation import Evaluation, evaluate
 from ironmargin.evaluation.cautions import for_a_run
 from ironmargin.objectives import Objective, make_objective
 from ironmargin.runtime.console import progress
 from ironmargin.runtime.devices import device_of, resolve_device
-from ironmargin.settings import check_number, validated
-from ironmargin.workflows.load import OpenRun, open_run
+from ironmargin.settings import check_number
+from ironmargin.workflows.load import open_run
+from ironmargin.workflows.run_data import run_data
 from ironmargin.workflows.theory import statement
-from ironmargin.workflows.train import PYTHON_DATA
 
 PROTOCOL = "fast"
 ATTACK_STEPS = 20
@@ -44,7 +43,7 @@ def examine_run(
     objective = make_objective(options | {"attack_steps": ATTACK_STEPS}, run.threat)
     guarantee = theory.guarantee(options.pop("name"), n_classes=n_classes, **options)
 
-    split, data_warnings = _test_split(run, data)
+    examples, split = run_data(run.directory, "test", {"source": data} if data else {})
     split = split.subset(
         torch.randperm(len(split), generator=torch.Generator().manual_seed(seed))[:sample].sort().values
     )
@@ -64,19 +63,9 @@ def examine_run(
         "scaled_loss": guarantee.factor and guarantee.factor * (clean + adversarial),
         "clean_error": 1 - result.clean_accuracy,
         "adversarial_error": 1 - result.robust_accuracy,
-        "warnings": [*for_a_run(result.warnings), *data_warnings],
+        "warnings": [*for_a_run(result.warnings), *examples.warnings],
     }
     return {"n_classes": n_classes, "guarantee": statement(guarantee, path), "measured": measured}
-
-
-def _test_split(run: OpenRun, source: str | None) -> tuple[Split, list[str]]:
-    # How the run's own file was written says nothing of another.
-    other = {"source": source, "encoding": None, "decimal": None, "layout": None} if source else {}
-    config = validated(DataConfig, run.config["data"] | other, prefix="data")
-    if config.source == PYTHON_DATA:
-        raise InputError(f"{run.directory.path} was trained on data given in Python. Name test data with --data.")
-    data = load_data(config, preprocessing=run.manifest.preprocessing, for_training=False)
-    return data.unseen(run.manifest.split, trained_on=run.config["data"]["source"]), data.warnings
 
 
 def _mean_terms(
