@@ -30,7 +30,8 @@ def test_training_ends_with_a_page_that_leads_with_what_the_model_withstands(ima
     rows = {row.th.text: row.select("td")[1].text for row in shown.select(".classes tbody tr")}
     assert rows == {entry["name"]: f"{entry['robust_accuracy']:.1%}" for entry in evaluation["classes"]}
     objective = dict(image_run.config["objective"])
-    assert im.theory.guarantee(objective.pop("name"), n_classes=10, **objective).summary in shown.text
+    guarantee = im.theory.guarantee(objective.pop("name"), n_classes=10, **objective)
+    assert all(text in shown.text for text in (guarantee.guaranteed, guarantee.not_guaranteed, guarantee.summary))
 
 
 def test_the_pictures_are_the_saved_examples(image_run):
