@@ -20,6 +20,8 @@ _KEYS = {
     "data": "data.source",
     "classes": "data.classes",
     "image_size": "data.image_size",
+    "resize": "data.resize",
+    "interpolation": "data.interpolation",
     "channels": "data.channels",
     "label": "data.label",
     "drop": "data.drop",
@@ -56,6 +58,10 @@ class SubjectOptions:
     data: options.Data = None
     classes: options.Classes = None
     image_size: options.ImageSize = None
+    resize: Annotated[
+        str | None, Option(metavar="N|HxW", help="Scale the shorter side, or both, before --image-size is cropped out.")
+    ] = None
+    interpolation: Annotated[str | None, Option(metavar="NAME", help="bilinear, bicubic, lanczos or nearest.")] = None
     channels: Annotated[int | None, Option(metavar="1|3", help="Convert images to grey or to colour.")] = None
     label: options.Label = None
     drop: options.Drop = None

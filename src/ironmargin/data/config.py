@@ -2,9 +2,10 @@
 
 import codecs
 import os
+import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
@@ -13,6 +14,8 @@ from ironmargin.settings import Number, Settings
 
 PYTHON_DATA = "python"  # the source that a run records for data given in Python
 OF_ONE_FILE = ("encoding", "decimal", "layout")  # how a file is written, which says nothing of other files
+
+Side = Annotated[int, Field(ge=1, le=2 * MAX_IMAGE_SIZE)]
 
 
 class DataConfig(Settings):
@@ -26,6 +29,9 @@ class DataConfig(Settings):
     stream: bool | None = None
 
     image_size: int | None = Field(default=None, ge=1, le=MAX_IMAGE_SIZE)
+    resize: Literal["fit"] | Side | tuple[Side, Side] | None = None
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None = None
+    resize_as: Literal["torchvision", "transformers"] | None = None
     channels: Literal[1, 3] | None = None
     layout: Literal["channels-first", "channels-last", "plain"] | None = None
 
@@ -46,6 +52,15 @@ class DataConfig(Settings):
         if isinstance(value, str | int):
             value = _class_names(str(value)) if field.field_name == "classes" else [value]
         return tuple(str(name).strip() for name in value) if isinstance(value, list | tuple) else value
+
+    @field_validator("resize", mode="before")
+    @classmethod
+    def _as_sides(cls, value: Any) -> Any:
+        if not isinstance(value, str) or value == "fit":
+            return value
+        if not (sides := re.fullmatch(r"(\d+)(?:[x×,](\d+))?", value)):
+            raise ValueError("give the shorter side, such as 256; a height and width, such as 224x224; or fit")
+        return (int(sides[1]), int(sides[2])) if sides[2] else int(sides[1])
 
     @field_validator("classes")
     @classmethod

@@ -3,8 +3,8 @@
 import hashlib
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -109,6 +109,14 @@ class Data:
         )
         return self._open(part)
 
+    def move_classes(self, positions: Sequence[int], names: Sequence[str]) -> None:
+        """Number the classes as a model does: class i becomes `positions[i]`, among the model's `names`."""
+        index_of = {label: positions[index] for label, index in self._classes.index_of.items()}
+        self._classes = replace(self._classes, names=list(names), index_of=index_of)
+        self.class_names = self.preprocessing["classes"] = self._classes.names
+        for split in ("train", "validation", "test"):
+            vars(self).pop(split, None)
+
     def hold_out(self, count: int) -> tuple[Split, Split]:
         """`(train, held_out)`, with at most `count` held out: from the source's validation split if it has one."""
         seed = self._request.config.split_seed
@@ -160,6 +168,8 @@ class Data:
         """A hash of the examples, labels, split and preprocessing. It depends on no path, time or machine."""
         parts = {name: _identity(part) for name, part in self._parts.items()}
         treatment = {key: self.preprocessing.get(key) for key in ("kind", "shape", "classes", "columns", "immutable")}
+        if self._plan.resizing:
+            treatment["resizing"] = self.preprocessing["resizing"]
         return digest_of([parts, treatment, self.split_record])
 
     def overlap_warning(self) -> str | None:
@@ -226,6 +236,8 @@ def open_split(part: Part, labels: np.ndarray, plan: Plan, request: Request, row
 
     if stream or isinstance(part.examples, Encoded):
         how = [CACHE_VERSION, plan.shape, plan.form and asdict(plan.form), hashlib.sha256(keep.data).hexdigest()]
+        if plan.resizing:
+            how.append(plan.resizing.record())
         streamed = on_disk(chunks, shape, plan.dtype, key=digest_of([part.digest(), how]))
         store = streamed if stream else streamed.in_memory()
     else:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ironmargin.data.limits import MAX_IMAGE_PIXELS
+from ironmargin.data.resizing import Resizing
 from ironmargin.data.source import reading
 from ironmargin.errors import InputError
 
@@ -49,33 +50,33 @@ def stored_shape(name: str, file: Path | bytes) -> Shape:
         return channels_of(image), height, width
 
 
-def decode(name: str, file: Path | bytes, shape: Shape) -> np.ndarray:
+def decode(name: str, file: Path | bytes, shape: Shape, resizing: Resizing | None = None) -> np.ndarray:
     """The image as uint8 [C, H, W]: upright, on white where transparent, and fitted to `shape` if it differs."""
     with _opened(name, file) as image:
         ImageOps.exif_transpose(image, in_place=True)
-        return to_pixels(name, image, shape)
+        return to_pixels(name, image, shape, resizing)
 
 
 def channels_of(image: Image.Image) -> int:
     return 1 if Image.getmodebase(image.mode) == "L" else 3
 
 
-def to_pixels(name: str, image: Image.Image, shape: Shape) -> np.ndarray:
+def to_pixels(name: str, image: Image.Image, shape: Shape, resizing: Resizing | None = None) -> np.ndarray:
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(name, image)
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = _fit(image.convert("L" if shape[0] == 1 else "RGB"), shape)
+    image = _fit(image.convert("L" if shape[0] == 1 else "RGB"), shape, resizing)
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
-def fit_pixels(pixels: np.ndarray, shape: Shape) -> np.ndarray:
+def fit_pixels(pixels: np.ndarray, shape: Shape, resizing: Resizing | None = None) -> np.ndarray:
     """An array [C, H, W] of uint8 or float32 at another shape, exactly as the same picture in a file would be."""
     if len(pixels) == 3 and shape[0] == 1 and pixels.dtype == np.uint8:
         pixels = np.asarray(Image.fromarray(pixels.transpose(1, 2, 0)).convert("L"))[None]
     elif len(pixels) == 3 and shape[0] == 1:
         pixels = np.tensordot(np.array([[0.299, 0.587, 0.114]], np.float32), pixels, 1)
-    fitted = np.stack([np.asarray(_fit(Image.fromarray(plane), shape)) for plane in pixels])
+    fitted = np.stack([np.asarray(_fit(Image.fromarray(plane), shape, resizing)) for plane in pixels])
     return np.broadcast_to(fitted if fitted.dtype == np.uint8 else fitted.clip(0, 1), shape)
 
 
@@ -83,7 +84,9 @@ def from_sixteen_bits(values: np.ndarray) -> np.ndarray:
     return np.rint(values / np.float32(257)).astype(np.uint8)
 
 
-def _fit(image: Image.Image, shape: Shape) -> Image.Image:
+def _fit(image: Image.Image, shape: Shape, resizing: Resizing | None) -> Image.Image:
+    if resizing:
+        return resizing(image, *shape[1:])
     size = (shape[2], shape[1])
     return image if image.size == size else ImageOps.fit(image, size, Image.Resampling.BILINEAR)
 

@@ -1,9 +1,10 @@
 """Decide once how a source's examples become a model's inputs, and record it so that it can be repeated."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress, islice
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from ironmargin.data import images
 from ironmargin.data.arrays import Form, form_of
 from ironmargin.data.cache import remembered
 from ironmargin.data.images import Shape
+from ironmargin.data.resizing import Resizing
 from ironmargin.data.source import CHUNK_BYTES, Array, Encoded, Part, Request, Source
 from ironmargin.errors import InputError
 from ironmargin.runtime.console import progress
@@ -24,12 +26,16 @@ LARGEST_KEPT_SIDE = 512  # larger images are resized for training unless --image
 
 @dataclass(frozen=True)
 class Plan:
-    """`form` says how an array's numbers are read; it is None for image files."""
+    """`form` says how an array's numbers are read; it is None for image files.
+
+    Images are resized by `resizing`, or without one by `images.RESIZE`. An array of the planned shape is left alone.
+    """
 
     kind: str
     shape: tuple[int, ...]
     form: Form | None = None
     resizes: bool = False
+    resizing: Resizing | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -39,6 +45,8 @@ class Plan:
         record: dict[str, Any] = {"kind": self.kind, "shape": list(self.shape)}
         if self.kind == "image":
             record |= {"range": [0, 1], "resize": images.RESIZE if self.resizes else None}
+        if self.resizing:
+            record |= {"resize": str(self.resizing), "resizing": self.resizing.record()}
         return record
 
     def convert(self, examples: Array | Encoded, keep: np.ndarray) -> Iterator[np.ndarray]:
@@ -55,7 +63,9 @@ class Plan:
             progress("Decoding images, once", total, enabled=total > 1000) as bar,
         ):
             while batch := list(islice(items, step)):
-                yield np.stack(list(pool.map(lambda item: images.decode(item[0], item[1], shape), batch)))
+                yield np.stack(
+                    list(pool.map(lambda item: images.decode(*item, shape, self.resizing), batch))
+                )
                 bar.advance(len(batch))
 
     def _convert_array(self, examples: Array, keep: np.ndarray, step: int) -> Iterator[np.ndarray]:
@@ -67,10 +77,9 @@ class Plan:
             if values.shape[1:] == self.shape:
                 yield values
                 continue
+            fit = partial(images.fit_pixels, shape=cast(Shape, self.shape), resizing=self.resizing)
             for first in range(0, len(values), step):
-                yield np.stack(
-                    [images.fit_pixels(one, cast(Shape, self.shape)) for one in values[first : first + step]]
-                )
+                yield np.stack([fit(one) for one in values[first : first + step]])
 
     def check(self, part: Part, request: Request) -> None:
         """Refuse, or tell the user about, examples that do not have the planned shape."""
@@ -109,7 +118,7 @@ def make_plan(source: Source, lead: Part, request: Request) -> Plan:
     if recorded and recorded["kind"] != plan.kind:
         raise InputError(f"The model was trained on {recorded['kind']}s, but {source.name} holds {plan.kind}s.")
     config = request.config
-    if plan.kind != "image" and (config.image_size or config.channels):
+    if plan.kind != "image" and (config.image_size or config.channels or config.resize or config.interpolation):
         raise InputError(f"--image-size and data.channels are for images, and {source.name} holds {plan.kind}s.")
     if plan.kind != "table" and (config.drop or config.immutable):
         raise InputError(f"--drop and --immutable name columns of a table, and {source.name} holds {plan.kind}s.")
@@ -118,19 +127,45 @@ def make_plan(source: Source, lead: Part, request: Request) -> Plan:
 
 def _plan_images(lead: Part, form: Form | None, request: Request) -> Plan:
     config, recorded = request.config, request.recorded
+    asked = asked_size(request)
     if recorded.get("kind") == "image":
         (channels, *size), resizes = recorded["shape"], bool(recorded.get("resize"))
     else:
         shapes = _shapes(lead, form)
         channels = max(shape[0] for shape in shapes)
-        size, resizes = ([], True) if config.image_size else _choose_size(lead.name, shapes, request)
-    if config.image_size and not (size and config.image_size == min(size)):
-        size = [config.image_size, config.image_size]
+        size, resizes = ([], True) if asked else _choose_size(lead.name, shapes, request)
+    if asked and not (size and config.image_size in (None, min(size))):
+        size = asked
 
-    plan = Plan("image", (config.channels or channels, *size), form, resizes or bool(config.image_size))
+    resizing = resizing_for(size, request)
+    plan = Plan("image", (config.channels or channels, *size), form, bool(resizes or asked or resizing), resizing)
     how = "scaled and centre-cropped to that where they differ" if plan.resizes else "neither resized nor cropped"
+    if resizing:
+        how = f"made so: {resizing}"
     request.note(f"Images are {spell(plan.shape)} with values in [0, 1], {how}.")
     return plan
+
+
+def asked_size(request: Request) -> list[int] | None:
+    """The height and width that the settings ask for. Without `image_size`, nothing is cropped off a `resize`."""
+    config = request.config
+    size = config.image_size or config.resize
+    return [size, size] if isinstance(size, int) else list(size) if isinstance(size, tuple) else None
+
+
+def resizing_for(size: Sequence[int], request: Request) -> Resizing | None:
+    """How images are brought to `size`: as recorded, with whatever the settings change."""
+    config, recorded = request.config, request.recorded.get("resizing")
+    given = {"size": config.resize, "interpolation": config.interpolation, "library": config.resize_as}
+    changes: dict[str, Any] = {key: value for key, value in given.items() if value}
+    if config.resize == "fit" and config.interpolation not in (None, "bilinear"):
+        raise InputError("data.resize=fit is always bilinear. Give the shorter side instead, such as 256.")
+    if config.resize == "fit" or not (changes or recorded):
+        return None
+    resizing = replace(Resizing.from_record(recorded) if recorded else Resizing(max(size)), **changes)
+    if not resizing.covers(*size):
+        raise InputError(f"Images scaled by data.resize are too small to crop {spell(size)} from. Raise it.")
+    return resizing
 
 
 def _choose_size(name: str, shapes: Counter, request: Request) -> tuple[list[int], bool]:

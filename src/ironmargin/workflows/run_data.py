@@ -80,6 +80,9 @@ def _refuse_contradictions(manifest: Manifest, own: DataConfig, given: DataConfi
                     f"The run's model takes {spell(shape)} images. Leave out {option}, or give {option} {fitting} "
                     "to convert other images to that."
                 )
+    for key in sorted(given.model_fields_set & {"resize", "interpolation", "resize_as"}):
+        if getattr(own, key) not in (None, getattr(given, key)):
+            raise InputError(f"A run records how its images are resized. Leave out data.{key}.")
     if given.drop and set(given.drop) != set(own.drop):
         raise InputError(
             "A run reads the columns that it was trained on, and ignores any others. Leave out --drop; "

@@ -16,6 +16,7 @@ from ironmargin.data import images
 from ironmargin.data.cache import cache_folder, digest_array, writing_to
 from ironmargin.data.kinds.names import SPLITS
 from ironmargin.data.labels import clean_labels, tidy
+from ironmargin.data.preprocessing import asked_size, resizing_for
 from ironmargin.data.source import Array, Part, Request, Source
 from ironmargin.errors import InputError, unknown_name
 
@@ -116,9 +117,8 @@ def _example(name: str, item: Any, request: Request) -> tuple[np.ndarray, np.nda
         channels, height, width = (
             recorded["shape"] if recorded.get("resize") else (images.channels_of(x), *x.size[::-1])
         )
-        x = images.to_pixels(
-            name, x, (config.channels or channels, config.image_size or height, config.image_size or width)
-        )
+        size = asked_size(request) or (height, width)
+        x = images.to_pixels(name, x, (config.channels or channels, size[0], size[1]), resizing_for(size, request))
     return _as_array(name, x), _as_array(name, y)
 
 
