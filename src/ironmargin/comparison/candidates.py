@@ -40,6 +40,7 @@ class Candidate:
     config: dict[str, Any]
     fingerprint: str
     objective: str
+    is_adversarial: bool
     threat: str
     imbalanced: bool
     notes: tuple[str, ...]
@@ -105,6 +106,7 @@ def resolve(study: Study, entry: Entry, point: Point, evaluations: list[Evaluati
         config=portable(config),
         fingerprint=_fingerprint(plan),
         objective=str(plan.objective),
+        is_adversarial=plan.objective.is_adversarial,
         threat=f"{plan.threat}{' standard deviations' * (plan.data.kind == 'table')}",
         imbalanced=_is_imbalanced(plan),
         notes=(*plan.data.notes, *plan.notes, *(f"Warning: {warning}" for warning in plan.data.warnings)),

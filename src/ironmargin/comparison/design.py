@@ -49,7 +49,7 @@ class Design:
 
     @property
     def choose(self) -> str:
-        if all(candidate.config["objective.name"] == "standard" for candidate in self.every_candidate):
+        if not any(candidate.is_adversarial for candidate in self.every_candidate):
             return self.study.options.choose or "clean"
         return self.study.options.choose or ("balanced-robust" if self.imbalanced else "robust")
 

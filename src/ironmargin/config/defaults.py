@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ironmargin.config.settings import ValidationConfig
+from ironmargin.config.settings import Config, ValidationConfig, flattened, nested, parse_config
 from ironmargin.data import Data
 from ironmargin.models import ModelConfig
 from ironmargin.models.config import TIMM_PREFIX
+from ironmargin.objectives import Objective
 from ironmargin.settings import S
 from ironmargin.training.config import TrainingConfig
 
@@ -67,20 +68,34 @@ def _augmentation(data: Data, epochs: int) -> tuple[str, ...]:
 
 
 def validation_defaults(
-    config: ValidationConfig, training: TrainingConfig, objective: str, labels: Tensor, held_out: int
+    config: ValidationConfig, training: TrainingConfig, objective: Objective, labels: Tensor, held_out: int
 ) -> ValidationConfig:
     assert training.epochs is not None and training.batch_size is not None
     # With short epochs, validating after each would take as long as training.
     every = 1 if len(labels) >= 100 * training.batch_size else math.ceil(training.epochs / 10)
-    select = "balanced-" * _is_imbalanced(labels) + ("clean" if objective == "standard" else "robust")
+    select = "robust" if objective.is_adversarial else "clean"
+    if _is_imbalanced(labels):
+        select = f"balanced-{select}"
     return _filled(config, examples=held_out, every=every, select=select if held_out else "last")
 
 
-def objective_defaults(section: dict[str, Any], examples: int) -> dict[str, Any]:
-    """Where the trainer departs from the constructors, whose defaults never change."""
-    if section["name"] == "standard" or section.get("attack_rule", "sign") != "sign":
+def declared_defaults(config: Config, kind: type[Objective]) -> Config:
+    """The objective's own `trainer_defaults`, for the settings that were left open."""
+    given = flattened(config.model_dump(exclude_unset=True) | {"objective": config.objective})
+    missing = {key: value for key, value in kind.trainer_defaults.items() if given.get(key) in (None, "auto")}
+    return parse_config(nested(given | missing)) if missing else config
+
+
+def attack_defaults(section: dict[str, Any], kind: type[Objective], examples: int) -> dict[str, Any]:
+    """Where the trainer departs from the base constructor. A default that the class sets for itself stays."""
+    usual = Objective.__dataclass_fields__
+    own = {name: field.default for name, field in kind.__dataclass_fields__.items() if field is not usual.get(name)}
+    chosen = own | section
+    if not kind.is_adversarial or chosen.get("attack_rule", "sign") != "sign":
         return section
-    sizes = section.get("attack_step_size")
+    sizes = chosen.get("attack_step_size")
     steps = len(sizes) if isinstance(sizes, list | tuple) else 2 if examples >= _MANY_EXAMPLES else 5
-    guided = {} if section["name"] in ("pgd-at", "mart") else {"attack_maximises": "guided"}
-    return {"attack_steps": steps, **guided, **section}
+    defaults: dict[str, Any] = {"attack_steps": steps}
+    if kind.uses_clean_logits:  # a term that compares x′ with x is flat at x, so its first step would be blind
+        defaults["attack_maximises"] = "guided"
+    return {key: value for key, value in defaults.items() if key not in own} | section

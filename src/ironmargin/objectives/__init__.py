@@ -6,6 +6,7 @@ from typing import Any
 
 from ironmargin.errors import check_choice
 from ironmargin.objectives.base import Objective, Terms
+from ironmargin.objectives.context import Context
 from ironmargin.objectives.regularised import MART, SCORE, TRADES
 from ironmargin.objectives.smooth import PSAL, AdvCompSum
 from ironmargin.objectives.standard import Standard
@@ -20,6 +21,7 @@ __all__ = [
     "TRADES",
     "AdvCompSum",
     "AdversarialTraining",
+    "Context",
     "Objective",
     "Standard",
     "Terms",

@@ -1,10 +1,11 @@
 """What all training objectives share: the attack, the two passes, and the handling of labels."""
 
+import copy
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from abc import ABC
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,21 +13,18 @@ from torch import Tensor
 from ironmargin.attacks.maximiser import RULES, Score, maximise
 from ironmargin.errors import InputError, IronmarginWarning, check_choice
 from ironmargin.losses.scores import at_label, check_labels, margin, over_labels, smoothed
-from ironmargin.runtime.guards import (
-    Forward,
-    Model,
-    attacking,
-    forward_of,
-    owner_of,
-    rewinding_randomness,
-    side_pass,
-    weight_dtype,
-)
+from ironmargin.objectives.context import Context, Inputs, Pass, RunState, forward_pass, unpack
+from ironmargin.runtime.guards import Model, attacking, owner_of, rewinding_randomness, side_pass, weight_dtype
 from ironmargin.settings import check_number
 from ironmargin.threats import Threat
 
+if TYPE_CHECKING:
+    from ironmargin.theory import Guarantee
+
 # Gowal et al.'s Adam rate of 0.1 at their radius of 8/255, in radii.
 _ADAM_STEP = 0.1 / (8 / 255)
+
+Kind = TypeVar("Kind", bound="Objective")
 
 
 def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
@@ -53,8 +51,9 @@ class Terms:
 class Objective(ABC):
     """A clean loss plus the supremum, over a threat, of an adversarial term. `objective(model, x, y)` is its mean.
 
-    x is [B, ...]; y holds class indices, [B], or class probabilities, [B, n]. A subclass defines `clean_loss` and
-    `adversarial_loss` for class indices.
+    x is [B, ...], or (x, mask, ...) for a model with more arguments, of which only x is perturbed. y holds class
+    indices, [B], or class probabilities, [B, n]. A subclass defines `clean_loss` and `adversarial_loss`, of logits and
+    class indices. To see more than logits, it defines `clean_term` or `adversarial_term` in their place.
 
     attack_steps: gradient steps of the attack, from a random start.
     attack_step_size: in radii; one number, or one for each step. See `step_sizes` for the default.
@@ -74,9 +73,19 @@ class Objective(ABC):
     attack_batch_norm: str = "eval"
     label_smoothing: float = 0.0
 
-    uses_clean_logits: ClassVar[bool] = True
+    # What a subclass declares about itself.
+    is_adversarial: ClassVar[bool] = True  # if not, x′ is x, and checkpoints are chosen by clean accuracy
+    uses_clean_logits: ClassVar[bool] = True  # if not, training skips the clean pass
+    uses_features: ClassVar[bool] = False  # if so, each pass records the input of the model's last layer
+    trainer_defaults: ClassVar[Mapping[str, Any]] = {}  # dotted settings, for those that a run leaves open
+
+    _theory_name: ClassVar[str | None] = None  # as `theory.guarantee` knows this very class
+    _state: ClassVar[RunState] = RunState()  # `with_state` shadows it
 
     def __post_init__(self) -> None:
+        for simple, general in (("clean_loss", "clean_term"), ("adversarial_loss", "adversarial_term")):
+            if self._defined_last(simple, general) is None and (self.is_adversarial or simple == "clean_loss"):
+                raise InputError(f"{type(self).__name__} has no {simple}. Define it, or {general}.")
         if not isinstance(self.threat, Threat):
             raise InputError(f"The first argument must be a threat, such as im.Linf(8 / 255), not {self.threat!r}.")
         self.threat.check_radius()
@@ -103,17 +112,54 @@ class Objective(ABC):
                 stacklevel=4,
             )
 
-    @abstractmethod
     def clean_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         """The loss at x: logits [B, n], y [B] → [B]."""
+        raise NotImplementedError
 
-    @abstractmethod
     def adversarial_loss(self, logits: Tensor, adversarial_logits: Tensor, y: Tensor) -> Tensor:
         """The term at x′, with its weight: two sets of logits [B, n], y [B] → [B]."""
+        return logits.new_zeros(len(logits))
 
     def attack_score(self, logits: Tensor, adversarial_logits: Tensor, y: Tensor) -> Tensor:
         """What the attack climbs: the adversarial term, or something with the same maximiser and better gradients."""
         return self.adversarial_loss(logits, adversarial_logits, y)
+
+    def clean_term(self, context: Context) -> Tensor:
+        """The loss at x, [B], from anything in the context. By default it is `clean_loss`."""
+        return self._over_labels("clean_loss", context.y, context.clean.logits)
+
+    def adversarial_term(self, context: Context) -> Tensor:
+        """The term at x′, [B], from anything in the context. By default it is `adversarial_loss`.
+
+        The attack climbs it, unless the class also defines `attack_score`.
+        """
+        return self._over_labels("adversarial_loss", context.y, context.clean.logits, context.adversarial.logits)
+
+    def guarantee(self, n_classes: int) -> "Guarantee":
+        """What is proved of this loss. A subclass inherits no theorem, since it may be another loss."""
+        from ironmargin.theory import guarantee, statement
+
+        name = vars(type(self)).get("_theory_name")
+        options = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "threat"}
+        return guarantee(name, n_classes=n_classes, **options) if name else statement.UNKNOWN
+
+    def with_state(
+        self, *, progress: float | None = None, average: Model | None = None, teacher: Model | None = None
+    ) -> Self:
+        """This objective, with what its context shows of the run. `im.train` calls it at every step.
+
+        Args:
+            progress: The share of the run that has passed, from 0 to 1. It is 1 until it is given.
+            average: The averaged model, such as a `torch.optim.swa_utils.AveragedModel`.
+            teacher: A model that is not trained.
+
+        Example:
+            >>> loss = objective.with_state(progress=step / steps, average=ema)(model, x, y)  # doctest: +SKIP
+        """
+        if progress is not None:
+            check_number("progress", progress, at_least=0, at_most=1)
+        given: dict[str, Any] = {"progress": progress, "average": average, "teacher": teacher}
+        return changed(self, _state=replace(self._state, **{k: v for k, v in given.items() if v is not None}))
 
     @property
     def step_sizes(self) -> tuple[float, ...]:
@@ -129,20 +175,23 @@ class Objective(ABC):
             return tuple(_ADAM_STEP if index < steps / 2 else _ADAM_STEP / 10 for index in range(steps))
         return (1.25, 0.75)[:steps] if steps <= 2 else (2.5 / steps,) * steps
 
-    def __call__(self, model: Model, x: Tensor, y: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
+    def __call__(self, model: Model, x: Inputs, y: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
         """The mean loss of a batch, ready for `backward()`."""
         return self.training_terms(model, x, y, self.perturb(model, x, y, generator=generator)).total.mean()
 
     def perturb(
         self,
         model: Model,
-        x: Tensor,
+        x: Inputs,
         y: Tensor,
         *,
         init: Tensor | None = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """The attack's x′, shaped like x and detached, starting from `init` if given. The model is left untouched."""
+        x, extras = unpack(x)
+        if not self.is_adversarial:
+            return x.detach()
         if not callable(model):
             raise InputError(f"The first argument must be the model, not a {type(model).__name__}.")
         if owner_of(model) is None:
@@ -157,13 +206,11 @@ class Objective(ABC):
             self.threat.check(x)
         if init is not None and init.shape != x.shape:
             raise InputError(f"init must be a starting point of x's shape {list(x.shape)}, not {list(init.shape)}.")
-        with attacking(model, batch_norm=self.attack_batch_norm) as forward:
+        with attacking(model, batch_norm=self.attack_batch_norm):
             # Copies, because tensors made under inference_mode cannot enter a graph.
             x = x.detach().to(torch.promote_types(x.dtype, torch.float32), copy=True)
-            y = y.detach().clone() if isinstance(y, Tensor) else y
-            if _runs_in_float16(model, x):
-                forward = _with_scaled_gradients(forward)
-            first_score, score = self._scores(forward, x, y, thorough)
+            y, *others = (each.detach().clone() if isinstance(each, Tensor) else each for each in (y, *extras))
+            first_score, score = self._scores(model, x, tuple(others), y, thorough)
             return maximise(
                 score,
                 x,
@@ -175,52 +222,96 @@ class Objective(ABC):
                 first_score=first_score,
             )
 
-    def _scores(self, forward: Forward, x: Tensor, y: Tensor, thorough: bool) -> tuple[Score, Score]:
+    def _scores(
+        self, model: Model, x: Tensor, extras: tuple[Any, ...], y: Tensor, thorough: bool
+    ) -> tuple[Score, Score]:
         """What the first attack step climbs, and what the others do."""
-        clean: list[Tensor] = []  # computed once, and only if a step needs it
+        in_float16 = _runs_in_float16(model, x)
+        hook = self._defined_last("attack_score", "adversarial_term") or "adversarial_loss"
+        at_x: dict[str, Pass] = {}  # each computed once, and only if a step needs it
 
         def score(x_adv: Tensor, kind: str) -> Tensor:
-            if kind == "term" and self.uses_clean_logits and not clean:
+            if kind == "term" and self.uses_clean_logits and "clean" not in at_x:
                 with torch.no_grad():
-                    clean.append(forward(x).clone())
-            logits = forward(x_adv)
+                    clean = forward_pass(model, x, extras, features=self.uses_features)
+                at_x["clean"] = replace(clean, logits=clean.logits.clone())
+            adversarial = forward_pass(model, x_adv, extras, features=self.uses_features)
+            clean, logits = at_x.get("clean", adversarial), adversarial.logits
             labels = self._labels(y, logits, thorough)
+            if kind == "term" and hook == "adversarial_term":
+                context = Context(
+                    x, x_adv, extras, labels, clean, adversarial, model, self._state, self.uses_features, at_x
+                )
+                return self._checked("adversarial_term", self.adversarial_term(context), len(x))
+            if in_float16 and logits.requires_grad:
+                logits.register_hook(_into_float16_range)
             if kind == "cross-entropy":
                 return cross_entropy(logits, labels)
             if kind == "margin":
                 return -over_labels(margin, labels, logits)
-            return over_labels(self.attack_score, labels, clean[0] if clean else logits, logits)
+            return self._over_labels(hook, labels, clean.logits, logits)
 
         first, rest = ("cross-entropy", "term") if self.attack_maximises == "guided" else (self.attack_maximises,) * 2
         return (lambda x_adv: score(x_adv, first)), (lambda x_adv: score(x_adv, rest))
 
-    def terms(self, model: Model, x: Tensor, y: Tensor, x_adv: Tensor) -> Terms:
+    def terms(self, model: Model, x: Inputs, y: Tensor, x_adv: Tensor) -> Terms:
         """The clean and adversarial terms at a given x′, with gradients through both passes.
 
         The passes share their dropout masks. Only the adversarial one updates BatchNorm's running statistics.
         """
+        if not self.is_adversarial:
+            return self._one_pass_terms(model, x, y, unpack(x)[0])
+        x, extras = unpack(x)
         if x_adv.shape != x.shape:
             raise InputError(f"x_adv must have x's shape {list(x.shape)}, not {list(x_adv.shape)}.")
         # This pass goes first because DistributedDataParallel overwrites the buffers as it starts.
         with rewinding_randomness(x.device):
-            adversarial_logits = forward_of(model)(x_adv)
+            adversarial = forward_pass(model, x_adv, extras, features=self.uses_features)
         with side_pass(model):
-            logits = forward_of(model)(x)
-        return self._terms(logits, adversarial_logits, y)
+            clean = forward_pass(model, x, extras, features=self.uses_features)
+        return self._terms(model, x, x_adv, extras, y, clean, adversarial)
 
-    def training_terms(self, model: Model, x: Tensor, y: Tensor, x_adv: Tensor) -> Terms:
+    def training_terms(self, model: Model, x: Inputs, y: Tensor, x_adv: Tensor) -> Terms:
         """`terms`, without the clean pass if the loss has no use for it. `.logits` is then the adversarial logits."""
         if self.uses_clean_logits:
             return self.terms(model, x, y, x_adv)
-        logits = forward_of(model)(x_adv)
-        return self._terms(logits, logits, y)
+        return self._one_pass_terms(model, x, y, x_adv)
 
-    def _terms(self, logits: Tensor, adversarial_logits: Tensor, y: Tensor) -> Terms:
-        y = self._labels(y, logits, logits.device.type == "cpu")
-        clean = over_labels(self.clean_loss, y, logits)
+    def _one_pass_terms(self, model: Model, x: Inputs, y: Tensor, x_adv: Tensor) -> Terms:
+        x, extras = unpack(x)
+        only = forward_pass(model, x_adv, extras, features=self.uses_features)
+        return self._terms(model, x, x_adv, extras, y, only, only)
+
+    def _terms(
+        self, model: Model, x: Tensor, x_adv: Tensor, extras: tuple[Any, ...], y: Tensor, clean: Pass, adversarial: Pass
+    ) -> Terms:
+        y = self._labels(y, clean.logits, clean.logits.device.type == "cpu")
+        context = Context(x, x_adv, extras, y, clean, adversarial, model, self._state, self.uses_features)
         return Terms(
-            clean, over_labels(self.adversarial_loss, y, logits, adversarial_logits), logits, adversarial_logits
+            self._checked("clean_term", self.clean_term(context), len(x)),
+            self._checked("adversarial_term", self.adversarial_term(context), len(x)),
+            clean.logits,
+            adversarial.logits,
         )
+
+    def _over_labels(self, name: str, y: Tensor, *logits: Tensor) -> Tensor:
+        hook = getattr(self, name)
+        return over_labels(lambda *given: self._checked(name, hook(*given), len(given[0])), y, *logits)
+
+    def _checked(self, hook: str, values: Any, count: int) -> Tensor:
+        """A mean or a [B, n] table would broadcast against the other term, and train on something else in silence."""
+        if isinstance(values, Tensor) and values.shape == (count,):
+            return values
+        seen = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+        raise InputError(
+            f"{type(self).__name__}.{hook} must return one value for each example, of shape [{count}], not {seen}. "
+            'Pass reduction="none" to torch\'s losses, and sum over the classes with .sum(1).'
+        )
+
+    def _defined_last(self, *hooks: str) -> str | None:
+        """The one of these that the most derived class defines, or None if all are the base class's."""
+        kinds = (kind for kind in type(self).__mro__ if kind is not Objective)
+        return next((hook for kind in kinds for hook in hooks if hook in vars(kind)), None)
 
     def _labels(self, y: Tensor, logits: Tensor, thorough: bool) -> Tensor:
         check_labels(y, logits, values=thorough)
@@ -230,6 +321,14 @@ class Objective(ABC):
         return type(self).__name__
 
 
+def changed(objective: Kind, **values: Any) -> Kind:
+    """A copy with other values. Unlike `dataclasses.replace`, it also suits a subclass with its own `__init__`."""
+    other = copy.copy(objective)
+    for name, value in values.items():
+        object.__setattr__(other, name, value)
+    return other
+
+
 def _runs_in_float16(model: Model, x: Tensor) -> bool:
     device = x.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
@@ -237,13 +336,6 @@ def _runs_in_float16(model: Model, x: Tensor) -> bool:
     return weight_dtype(model) == torch.float16
 
 
-def _with_scaled_gradients(forward: Forward) -> Forward:
-    """Rescale each example's gradient at the logits into float16's range. An attack needs only its direction."""
-
-    def scaled(x: Tensor) -> Tensor:
-        logits = forward(x)
-        if logits.requires_grad:
-            logits.register_hook(lambda gradient: 16 * (gradient / gradient.abs().amax(1, keepdim=True)).nan_to_num())
-        return logits
-
-    return scaled
+def _into_float16_range(grad: Tensor) -> Tensor:
+    """Rescale each example's gradient at the logits. An attack needs only its direction."""
+    return 16 * (grad / grad.abs().amax(1, keepdim=True)).nan_to_num()

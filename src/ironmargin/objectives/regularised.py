@@ -40,6 +40,8 @@ class TRADES(_Regularised):
 
     binary: bool = False
 
+    _theory_name = "trades"
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_flag("binary", self.binary)
@@ -55,7 +57,7 @@ class TRADES(_Regularised):
         return -logsigmoid(self.beta * (logits.diff(dim=1) * adversarial_logits.diff(dim=1)).squeeze(1))
 
     def __str__(self) -> str:
-        return f"{'binary ' * self.binary}{super().__str__()}"
+        return f"binary {super().__str__()}" if self.binary else super().__str__()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +70,8 @@ class MART(_Regularised):
 
     beta: float = 5.0
     attack_maximises: str = "cross-entropy"
+
+    _theory_name = "mart"
 
     def clean_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         return logits.new_zeros(len(logits))
@@ -89,6 +93,8 @@ class SCORE(_Regularised):
     """
 
     beta: float = 4.0
+
+    _theory_name = "score"
 
     def clean_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         return (logits.softmax(1) - is_label(logits, y).to(logits.dtype)).square().sum(1)

@@ -58,6 +58,8 @@ class AdvCompSum(_Smooth):
     nu: float = 1.5
     tau: float = 0.4
 
+    _theory_name = "adv-comp-sum"
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("tau", self.tau, at_least=0)
@@ -89,6 +91,8 @@ class PSAL(_Smooth):
     nu: float = 2.0
     form: str = "sum"
     auxiliary: str | Auxiliary = "logistic"
+
+    _theory_name = "psal"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,13 +2,11 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-import torch
 from torch import Tensor
 
 from ironmargin.losses.auxiliaries import EXPONENT_CAP
 from ironmargin.losses.comp_sums import each_comp_sum
-from ironmargin.objectives.base import Objective, Terms
-from ironmargin.runtime.guards import Model
+from ironmargin.objectives.base import Objective
 from ironmargin.settings import check_number
 from ironmargin.threats import Linf, Threat
 
@@ -26,7 +24,9 @@ class Standard(Objective):
     _: KW_ONLY
     tau: float = 1.0
 
+    is_adversarial = False
     uses_clean_logits = False  # its one pass serves as both
+    _theory_name = "standard"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -34,23 +34,6 @@ class Standard(Objective):
 
     def clean_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         return each_comp_sum(logits, y, tau=self.tau, exponent_cap=EXPONENT_CAP)
-
-    def adversarial_loss(self, logits: Tensor, adversarial_logits: Tensor, y: Tensor) -> Tensor:
-        return logits.new_zeros(len(logits))
-
-    def perturb(
-        self,
-        model: Model,
-        x: Tensor,
-        y: Tensor,
-        *,
-        init: Tensor | None = None,
-        generator: torch.Generator | None = None,
-    ) -> Tensor:
-        return x.detach()
-
-    def terms(self, model: Model, x: Tensor, y: Tensor, x_adv: Tensor) -> Terms:
-        return self.training_terms(model, x, y, x)
 
     def __str__(self) -> str:
         return f"standard training (τ = {self.tau:g})"

@@ -21,6 +21,7 @@ class AdversarialTraining(Objective):
     loss: Callable[..., Tensor] | None = None
 
     uses_clean_logits = False
+    _theory_name = "pgd-at"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ class Average:
     """After step t, average ← d·average + (1 − d)·weights, d = min(decay, (1 + t)/(10 + t)). Decay 0 turns it off."""
 
     def __init__(self, model: nn.Module, decay: float, *, statistics: bool) -> None:
-        self._decay = decay
+        self._decay, self._model = decay, model
         self._live = learned_tensors(model, statistics=statistics) if decay else {}
         self._mean = {name: tensor.clone() for name, tensor in self._live.items()}
 
@@ -27,6 +28,10 @@ class Average:
         if self._live:
             decay = min(self._decay, (1 + step) / (10 + step))
             torch._foreach_lerp_(list(self._mean.values()), list(self._live.values()), 1 - decay)
+
+    def as_module(self) -> nn.Module:
+        """The model with the averaged weights. It follows the average, and copies nothing."""
+        return _WithWeights(self._model, self._mean)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -43,6 +48,15 @@ class Average:
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
         _copy(tensors, into=self._mean)
+
+
+class _WithWeights(nn.Module):
+    def __init__(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.model, self.weights = model, weights
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return torch.func.functional_call(self.model, self.weights, inputs)
 
 
 def _copy(values: Mapping[str, Tensor], *, into: Mapping[str, Tensor]) -> None:

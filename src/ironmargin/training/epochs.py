@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ironmargin.formatting import counted
-from ironmargin.objectives import Objective, Standard
+from ironmargin.objectives import Objective
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ def training_figures(sums: Mapping[str, float], steps: int, objective: Objective
         "adversarial_loss": sums["adversarial_loss"] / count,
         "gradient_norm": sums["gradient_norm"] / steps,
     }
-    if objective.uses_clean_logits or isinstance(objective, Standard):
+    if objective.uses_clean_logits or not objective.is_adversarial:
         figures["train_clean_accuracy"] = sums["clean_correct"] / count
-    if not isinstance(objective, Standard):
+    if objective.is_adversarial:
         figures["train_adversarial_accuracy"] = sums["adversarial_correct"] / count
     return figures
 
@@ -41,7 +41,8 @@ def describe_epoch(epoch: Mapping[str, Any], epochs: int) -> str:
         line += f"  held out: {clean:6.1%} clean, {robust:6.1%} robust"
         if balanced := epoch.get("validation_balanced_robust_accuracy"):
             line += f", {balanced:6.1%} balanced robust"
-        line += "  (best so far)" * epoch["best"]
+        if epoch["best"]:
+            line += "  (best so far)"
     return line
 
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from ironmargin.objectives import Objective, Standard
+from ironmargin.objectives import Objective
+from ironmargin.objectives.base import changed
 from ironmargin.training.config import TrainingConfig
 
 ENOUGH_ATTACK_STEPS = 10  # catastrophic overfitting is a failure of attacks with fewer
@@ -33,16 +34,16 @@ class Schedule:
     def objective_at(self, step: int, history: Sequence[Mapping[str, Any]]) -> Objective:
         objective = self.objective
         if history and (steps := history[-1]["next_attack_steps"]) != objective.attack_steps:
-            objective = replace(objective, attack_steps=steps, attack_step_size=None)
+            objective = changed(objective, attack_steps=steps, attack_step_size=None)
         if not self.is_past(self.config.radius_ramp, step + 1):
             share = (step + 1) / (self.config.radius_ramp * self.total_steps)
-            objective = replace(objective, threat=objective.threat.with_eps(share * objective.threat.eps))
+            objective = changed(objective, threat=objective.threat.with_eps(share * objective.threat.eps))
         return objective
 
     def next_attack_steps(self, history: Sequence[Mapping[str, Any]]) -> int:
         """More steps after an epoch that shows catastrophic overfitting; otherwise the same."""
         steps = history[-1]["attack_steps"]
-        if not self.config.overfitting_guard or isinstance(self.objective, Standard) or steps >= ENOUGH_ATTACK_STEPS:
+        if not self.config.overfitting_guard or not self.objective.is_adversarial or steps >= ENOUGH_ATTACK_STEPS:
             return steps
         comparable = [
             epoch

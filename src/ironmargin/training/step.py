@@ -39,17 +39,18 @@ class Stepper:
         self._config: TrainingConfig = schedule.config
         self.optimizers = Optimizers(placed.model, head, self._config)
         self.average = Average(placed.model, self._config.average_decay, statistics=self._config.average_batch_norm)
+        self._averaged = self.average.as_module()
         self._attacker = Attacker(
             placed.model,
             bfloat16=placed.bfloat16,
-            compile=self._config.compile,
+            compile=False if schedule.objective.uses_features else self._config.compile,  # it would skip their hooks
             total_steps=schedule.total_steps * placed.micro_batches,
         )
 
     def __call__(self, step: int, batch: Batch, objective: Objective) -> Tensor:
         """Take the step, and return this process's `FIGURES` on the device."""
         try:
-            figures = self._accumulate_gradients(step, batch, objective)
+            figures = self._accumulate_gradients(step, batch, self.informed(objective, step))
             # An infinite limit still measures the norm, which shows divergence even while the loss is finite.
             norm = nn.utils.clip_grad_norm_(
                 self.optimizers.parameters, self._config.clip_norm or torch.inf, foreach=True
@@ -66,6 +67,10 @@ class Stepper:
         self.average.update(step)
         return torch.cat([figures, norm.float().view(1) / self._world.size])
 
+    def informed(self, objective: Objective, step: int) -> Objective:
+        """The objective, told of the run as it stands before this step."""
+        return objective.with_state(progress=min(1, step / self.schedule.total_steps), average=self._averaged)
+
     def _accumulate_gradients(self, step: int, batch: Batch, objective: Objective) -> Tensor:
         device, rank, parallel = self._world.device, self._world.rank, self.placed.parallel
         generator = torch.Generator(device).manual_seed(derived_seed(self._seed, Purpose.ATTACK, step, rank))
@@ -78,6 +83,11 @@ class Stepper:
         def loss_of(part: Batch, x: Tensor, x_adv: Tensor) -> tuple[Tensor, Terms]:
             with torch.autocast(device.type, torch.bfloat16, enabled=self.placed.bfloat16):
                 terms = objective.training_terms(parallel, x, part.y, x_adv)
+            if {terms.clean.shape, terms.adversarial.shape} != {(len(x),)}:
+                raise InputError(
+                    f"{objective} must give both terms one value for each example, of shape [{len(x)}], not "
+                    f"{list(terms.clean.shape)} and {list(terms.adversarial.shape)}."
+                )
             # Processes' gradients are averaged, and their shares of the batch may differ by one.
             return (terms.total * part.weights).sum() * (self._world.size / (self._config.batch_size or 1)), terms
 

@@ -23,7 +23,7 @@ def banner(plan: Plan, path: Path, world: World, changes: Mapping[str, Any], *, 
         f"{len(data.class_names)} classes, shape {'×'.join(map(str, data.input_shape))}",
         "Threat": f"{plan.threat}" + ", in standard deviations of each column" * (data.kind == "table"),
         "Objective": str(objective),
-        "Attack": "" if plan.config.objective["name"] == "standard" else attack,
+        "Attack": attack if objective.is_adversarial else "",
         "Model": f"{plan.config.model.spec}, {sum(weight.numel() for weight in plan.model.parameters()):,} parameters",
         "Training": f"{epochs}, batch {training.batch_size}, {rates}, "
         f"augmentation: {', '.join(training.augment or ()) or 'none'}"

@@ -125,7 +125,9 @@ def _activation_bytes(plan: Plan, stepper: Stepper, world: World) -> tuple[int, 
             torch.autocast(world.device.type, torch.bfloat16, enabled=placed.bfloat16),
             torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing),
         ):
-            plan.objective.training_terms(plan.model, x, plan.train.labels[rows].to(world.device), x.clone())
+            stepper.informed(plan.objective, 0).training_terms(
+                plan.model, x, plan.train.labels[rows].to(world.device), x.clone()
+            )
         return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
 
     small, large = saved(_SMALLEST_BATCH), saved(_SMALLEST_BATCH + 1)

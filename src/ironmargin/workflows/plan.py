@@ -17,7 +17,7 @@ from ironmargin.data import Data, Split, load_data, load_extra
 from ironmargin.data.split import as_inputs
 from ironmargin.errors import InputError, IronmarginWarning
 from ironmargin.models import ARCHITECTURE_VERSION, Built, build_model, default_spec, head_parameters, restore_model
-from ironmargin.objectives import Objective, make_objective, option_names
+from ironmargin.objectives import OBJECTIVES, Objective, make_objective, option_names
 from ironmargin.runs.directory import Manifest
 from ironmargin.runtime.devices import describe_hardware
 from ironmargin.runtime.world import World
@@ -74,6 +74,8 @@ def make_plan(
     config: Config, *, module: nn.Module | None = None, given: Any = None, trained: Path | None = None
 ) -> Plan:
     """`module` and `given` are a model and data from Python. A run that continues gives weights that it `trained`."""
+    kind = OBJECTIVES[config.objective["name"]]
+    config = config if trained else defaults.declared_defaults(config, kind)
     data = load_data(config.data, given=given)
     threat = config.threat.build(data)
     count = defaults.held_out_count(config.validation, data)
@@ -90,7 +92,7 @@ def make_plan(
             threat.check(as_inputs(chunk))
 
     n_classes = len(data.class_names)
-    section = config.objective if trained else defaults.objective_defaults(config.objective, len(train))
+    section = config.objective if trained else defaults.attack_defaults(config.objective, kind, len(train))
     objective = make_objective(section, threat)
     two_class_form = getattr(objective, "binary", False) or getattr(objective, "form", None) == "binary"
     if two_class_form and n_classes != 2:
@@ -113,7 +115,7 @@ def make_plan(
         | {key: getattr(objective, key) for key in option_names(section["name"])},
         "training": training,
         "validation": defaults.validation_defaults(
-            config.validation, training, section["name"], train.labels, len(held_out or ())
+            config.validation, training, objective, train.labels, len(held_out or ())
         ),
     }
     return Plan(
