@@ -32,3 +32,10 @@ def test_only_rows_of_integers_are_taken_for_token_ids():
         refuse_token_ids(torch.tensor([[101, 7592, 102]]))
     for x in (torch.rand(2, 3), torch.zeros(2, 64, dtype=torch.uint8), torch.zeros(2, 3, 8, 8, dtype=torch.int64)):
         refuse_token_ids(x)
+
+
+def test_training_balances_classes_at_72_to_28(tmp_path):
+    x, y = torch.randn(100, 4), (torch.arange(100) < 28).long()
+    settings = {"model": "linear", "threat.eps": 0.1, "training.epochs": 1, "evaluation.split": "none"}
+    run = im.train(settings, data=(x, y), out=tmp_path, progress=False)
+    assert "balance: sampling" in (run.path / "config.yaml").read_text()

@@ -10,10 +10,10 @@ from ironmargin.data import Data
 from ironmargin.models import ModelConfig
 from ironmargin.models.config import TIMM_PREFIX
 from ironmargin.objectives import Objective
+from ironmargin.runtime.tasks import is_imbalanced
 from ironmargin.settings import S
 from ironmargin.training.config import TrainingConfig
 
-_IMBALANCED_RATIO = 3  # of the largest class to the smallest
 _FEWEST_STEPS = 1000
 _MANY_EXAMPLES = 5000
 
@@ -24,8 +24,7 @@ def _filled(settings: S, **defaults: Any) -> S:
 
 
 def _is_imbalanced(labels: Tensor) -> bool:
-    counts = labels.unique(return_counts=True)[1]
-    return bool(counts.max() >= _IMBALANCED_RATIO * counts.min())
+    return is_imbalanced(labels.bincount().tolist())
 
 
 def starts_trained(model: ModelConfig) -> bool:
