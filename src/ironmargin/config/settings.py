@@ -143,7 +143,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set takes KEY=VALUE, such as objective.nu=0.5, not {assignment!r}.")
-        settings[key.strip()] = parse_yaml(value, f"--set {assignment}")
+        settings[key.strip()] = parse_yaml(value, f"--set {assignment}", key=key.strip())
     return settings
 
 

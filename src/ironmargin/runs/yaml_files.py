@@ -1,4 +1,4 @@
-"""YAML as configurations need it: bounded in size, with no key silently lost."""
+"""YAML as configurations need it: bounded in size, with no key silently lost and no name or number retyped."""
 
 import re
 from pathlib import Path
@@ -11,6 +11,26 @@ from ironmargin.errors import InputError
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000  # counting each use of an alias, through which a small file can stand for a huge one
 
+# Settings that hold a user's names. In those, no, 010 and 1.10 are text, where YAML has False, 8 and 1.1.
+_NAMES = frozenset(("data", "source", "label", "label_file", "classes", "drop", "immutable", "baseline"))
+_TEXT, _NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
+
+
+def _as_text(node: yaml.Node) -> yaml.Node:
+    """A scalar, or a list's scalars, as they are written."""
+    if isinstance(node, yaml.SequenceNode):
+        return yaml.SequenceNode(node.tag, list(map(_as_text, node.value)), node.start_mark)
+    return yaml.ScalarNode(_TEXT, node.value, node.start_mark) if isinstance(node, yaml.ScalarNode) else node
+
+
+def _value_of(key: str, node: yaml.Node) -> yaml.Node:
+    """The node to read as the value of a setting, whose key may be dotted."""
+    setting = key.rpartition(".")[2]
+    if setting == "bounds" and node.tag == _NULL and not node.value:
+        # Elsewhere an empty value is the default, but null bounds are no bounds at all.
+        raise InputError(f"{key} has no value. Write data, none or [low, high], or leave it out.")
+    return _as_text(node) if setting in _NAMES and node.tag != _NULL else node
+
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -20,7 +40,17 @@ class _Loader(yaml.SafeLoader):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        self.flatten_mapping(node)
+        pairs = [(_as_text(key), _value_of(str(key.value), value)) for key, value in node.value]
+        return super().construct_mapping(yaml.MappingNode(node.tag, pairs, node.start_mark), deep)
+
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        """In base ten. YAML 1.1 reads 010 as octal, and 1:30 in base sixty."""
+        if ":" in node.value:
+            return node.value
+        if re.fullmatch(r"[-+]?[0-9]+", node.value) and node.tag.endswith(":int"):
+            return int(node.value)
+        return yaml.SafeLoader.yaml_constructors[node.tag](self, node)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -31,6 +61,9 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 _Dumper.add_representer(list, _Dumper.represent_list)
 for _side in (_Loader, _Dumper):  # YAML 1.1 reads 1e-3 as text
     _side.add_implicit_resolver(
@@ -38,7 +71,7 @@ for _side in (_Loader, _Dumper):  # YAML 1.1 reads 1e-3 as text
     )
 
 
-def _is_small(root: yaml.Node | None) -> bool:
+def _is_small(root: yaml.Node) -> bool:
     pending = [root]
     for _ in range(MAX_VALUES):
         if not pending or len(pending) > MAX_VALUES:
@@ -51,13 +84,15 @@ def _is_small(root: yaml.Node | None) -> bool:
     return not pending
 
 
-def parse_yaml(content: str | bytes, source: str) -> Any:
-    """The value of a YAML document. `source` names it in errors."""
+def parse_yaml(content: str | bytes, source: str, *, key: str = "") -> Any:
+    """The value of a YAML document. `source` names it in errors, and `key` is the setting that it is the value of."""
     try:
         loader = _Loader(content)
-        root = loader.get_single_node()
+        root = loader.get_single_node() or yaml.ScalarNode(_NULL, "")
         if _is_small(root):
-            return None if root is None else loader.construct_document(root)
+            return loader.construct_document(_value_of(key, root))
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"{source} is not UTF-8 or UTF-16 text ({error.reason}). Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
