@@ -59,7 +59,7 @@ def test_one_unmet_assumption_gives_one_reason(n, change, cause):
 @pytest.mark.parametrize("name", DEFAULTS)
 @pytest.mark.parametrize("n", [2, 3, 100])
 def test_the_nearest_settings_are_covered(name, n):
-    options = {"rho": 0.3, "nu": 0.1} if "rho" in DEFAULTS[name] else {}
+    options = {key: value for key, value in {"rho": 0.3, "nu": 0.1}.items() if key in DEFAULTS[name]}
     found = theory.guarantee(name, n_classes=n, label_smoothing=0.1, **options)
     assert not found.covered and found.reasons[0] in str(found)
     nearest = json.loads(json.dumps(found.to_dict()))["nearest"]
@@ -75,3 +75,13 @@ def test_the_factor_bounds_the_error_on_every_example(form, squared):
     for balls in (logits, softmax(logits, -1)):
         losses = theory.smooth_risk(balls, certain, **settings)
         assert factor * losses[theory.adversarial_error(balls, certain) == 1].min() >= 1 - 1e-12
+
+
+def test_certified_training_keeps_the_guarantee_of_the_loss_that_it_relaxes():
+    for form in ("interval", "mtl-ibp"):
+        found = theory.guarantee("certified", n_classes=10, form=form, tau=2)
+        assert (found.theorem, found.factor) == ("Comp-sum Corollary 1", pytest.approx(2))
+        assert ("needs no attack" in str(found)) == (form == "interval")
+    smooth = theory.guarantee("certified", n_classes=10, form="smooth", nu=0.1)
+    assert not smooth.covered and smooth.factor == pytest.approx(theory.smooth_bound(1, tau=1, rho=1, nu=0.1))
+    assert smooth.nearest.items() >= {"name": "certified", "form": "smooth", "nu": 0.5}.items()

@@ -1,6 +1,7 @@
 """Which bound holds for an objective's settings and, if it is not the papers', which settings nearby they cover."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from ironmargin.errors import InputError, check_choice, unknown_name
@@ -13,13 +14,17 @@ from ironmargin.theory.statement import ADVERSARIAL, CLEAN, UNKNOWN, Guarantee
 
 # The objectives' options and defaults. This package may not import them, so a test keeps the two in step.
 _SMOOTH = {"rho": 0.5, "scores": "softmax", "squared": True}
+_SUPREMUM = {"tau": 1.0, "rho": 1.0, "scores": "logits"}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "adv-comp-sum": {"tau": 0.4, "nu": 1.5, **_SMOOTH},
     "psal": {"form": "sum", "auxiliary": "logistic", "nu": 2.0, **_SMOOTH},
     "trades": {"beta": 6.0, "binary": False},
     "pgd-at": {"loss": None},
+    "sup-comp-sum": _SUPREMUM,
+    "sup-margin": _SUPREMUM,
     "mart": {"beta": 5.0},
     "score": {"beta": 4.0},
+    "certified": {"form": "interval", "tau": 1.0, "rho": 1.0, "nu": 0.1, "alpha": 0.1},
     "standard": {"tau": 1.0},
 }
 # For each loss that is at least an adversarial margin loss: its theorem, and what its options leave unsaid.
@@ -27,6 +32,8 @@ THEOREMS: dict[str, tuple[str, dict[str, Any]]] = {
     "adv-comp-sum": ("Comp-sum Corollary 1", {"auxiliary": "exponential"}),
     "psal": ("PSAL Corollary 2", {"tau": 0}),
     "pgd-at": ("Comp-sum Corollary 1", {"auxiliary": "exponential", "tau": 1, "rho": 1, "scores": "logits"}),
+    "sup-comp-sum": ("Comp-sum Corollary 1", {"auxiliary": "exponential"}),
+    "sup-margin": ("Comp-sum Theorem 6", {"auxiliary": "margin"}),
 }
 WITHOUT_THEOREM = {
     "trades": "TRADES is not H-consistent: on two problems in the plane, its best linear classifier is not the most "
@@ -35,6 +42,12 @@ WITHOUT_THEOREM = {
     "score": "Neither the PSAL nor the comp-sum paper analyses SCORE.",
 }
 OUR_BOUND = "ironmargin's error bound"
+NOT_CONSISTENT = (
+    "the amount by which this loss exceeds the least adversarial margin loss. That amount need not be 0 where this "
+    "loss is least, so the bound does not make this loss H-consistent."
+)
+EXACT = "The theorem takes the exact supremum over the ball, which an attack only approaches from below."
+NO_ATTACK = "This loss bounds the supremum over the ball from above, so the theorem needs no attack to find it."
 
 
 def guarantee(objective: str, *, n_classes: int, lipschitz: float | None = None, **options: Any) -> Guarantee:
@@ -54,6 +67,8 @@ def guarantee(objective: str, *, n_classes: int, lipschitz: float | None = None,
         return Guarantee(False, ADVERSARIAL, None, (WITHOUT_THEOREM[objective],), nearest)
     if objective == "standard":
         return _standard(settings)
+    if objective == "certified":
+        return _certified(settings, n_classes)
     if settings.pop("loss", None) is not None:
         return UNKNOWN
     return _adversarial(objective, settings, n_classes, lipschitz)
@@ -92,6 +107,20 @@ def _standard(settings: dict[str, Any]) -> Guarantee:
     return Guarantee(True, CLEAN, "Comp-sum Theorem 1", (reason,), None, notes, consistent=True)
 
 
+def _certified(settings: dict[str, Any], n_classes: int) -> Guarantee:
+    """Lower bounds on the leads only raise a loss, so each form keeps the guarantee of the loss that it relaxes."""
+    check_choice("form", settings["form"], ("interval", "smooth", "mtl-ibp"))
+    shared = {key: settings[key] for key in ("tau", "rho", "label_smoothing")} | {"scores": "logits"}
+    if settings["form"] == "smooth":
+        found = guarantee("adv-comp-sum", n_classes=n_classes, nu=settings["nu"], squared=False, **shared)
+    else:
+        found = guarantee("sup-comp-sum", n_classes=n_classes, **shared)
+    if found.nearest:
+        changes = {key: value for key, value in found.nearest.items() if key in settings}
+        return replace(found, nearest={"name": "certified", **settings, **changes})
+    return found if settings["form"] == "mtl-ibp" else replace(found, notes=(NO_ATTACK,))
+
+
 def _adversarial(objective: str, options: dict[str, Any], n_classes: int, lipschitz: float | None) -> Guarantee:
     theorem, implied = THEOREMS[objective]
     settings = implied | options
@@ -107,13 +136,14 @@ def _adversarial(objective: str, options: dict[str, Any], n_classes: int, lipsch
     reasons = tuple(unmet_assumptions(settings, n_classes, lipschitz))
     if not reasons:
         factor = factor or 1.0  # a custom ramp, whose ν is large enough
+        consistent = objective == "sup-margin"
         statement = (
-            f"In a symmetric, locally ρ-consistent class, the adversarial 0/1 regret is at most {factor:.4g} times the "
-            "amount by which this loss exceeds the least adversarial margin loss. That amount need not be 0 where this "
-            "loss is least, so the bound does not make this loss H-consistent."
+            f"In a symmetric, locally ρ-consistent class, the adversarial 0/1 regret is at most {factor:.4g} times "
+            + ("this loss's own regret." if consistent else NOT_CONSISTENT)
         )
-        caveat = "The theorem takes the exact supremum over the ball, which an attack only approaches from below."
-        return Guarantee(True, ADVERSARIAL, theorem, (statement,), None, (caveat,), factor, floor=floor)
+        return Guarantee(
+            True, ADVERSARIAL, theorem, (statement,), None, (EXACT,), factor, floor=floor, consistent=consistent
+        )
 
     nearest = nearest_covered(objective, options, n_classes, lipschitz)
     if factor is None:
