@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from ironmargin import attacks, losses, theory
+    from ironmargin.comparison import Comparison, compare
     from ironmargin.errors import DivergenceError, InputError, IronmarginWarning
     from ironmargin.evaluation import Evaluation, evaluate
     from ironmargin.losses import CompSumLoss
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
     )
     from ironmargin.threats import L1, L2, Linf, Lp, Threat
     from ironmargin.workflows.load import load
-    from ironmargin.workflows.train import Run, train
+    from ironmargin.workflows.run import Run
+    from ironmargin.workflows.train import train
 
 __all__ = [
     "L1",
@@ -37,6 +39,7 @@ __all__ = [
     "AdvCompSum",
     "AdversarialTraining",
     "CompSumLoss",
+    "Comparison",
     "Context",
     "DivergenceError",
     "Evaluation",
@@ -51,6 +54,7 @@ __all__ = [
     "Terms",
     "Threat",
     "attacks",
+    "compare",
     "evaluate",
     "load",
     "losses",
@@ -61,6 +65,7 @@ __all__ = [
 # Names are imported on first use, so that the theory and `--help` do not wait for torch.
 _SUBPACKAGES = ("attacks", "losses", "theory")
 _EXPORTS = {
+    "comparison": "Comparison compare",
     "errors": "DivergenceError InputError IronmarginWarning",
     "evaluation": "Evaluation evaluate",
     "losses": "CompSumLoss",
@@ -68,7 +73,8 @@ _EXPORTS = {
     "objectives": "MART PSAL SCORE TRADES AdvCompSum AdversarialTraining Context Objective Standard Terms",
     "threats": "L1 L2 Linf Lp Threat",
     "workflows.load": "load",
-    "workflows.train": "Run train",
+    "workflows.run": "Run",
+    "workflows.train": "train",
 }
 
 

@@ -45,6 +45,21 @@ def check_number(
         raise InputError(f"{name} must be at most {at_most:g}, not {value!r}.")
 
 
+def plain(value: Any) -> Any:
+    """NumPy and torch values as the numbers and lists that a configuration can store."""
+    if isinstance(value, list | tuple):
+        return [plain(member) for member in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Each setting under its dotted key."""
+    flat: dict[str, Any] = {}
+    for section, value in settings.items():
+        flat |= {f"{section}.{key}": v for key, v in value.items()} if isinstance(value, Mapping) else {section: value}
+    return flat
+
+
 def check_flag(name: str, value: Any) -> None:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be true or false, not {value!r}.")

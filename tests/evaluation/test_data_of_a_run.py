@@ -9,7 +9,6 @@ import pytest
 
 import ironmargin as im
 from ironmargin.runs.directory import RunDirectory
-from ironmargin.runs.files import write_yaml
 from ironmargin.workflows.run_data import SPLITS, run_data
 from ironmargin.workflows.subject import open_subject, parse_request
 from tests.data.helpers import CLASSES, pictures, put, write_folder, write_parquet
@@ -142,6 +141,7 @@ def test_a_runs_splits_are_found_again_and_share_no_example(run):
 
 def test_a_run_opens_without_the_code_of_its_objective_or_threat(tmp_path, run):
     copy = RunDirectory(shutil.copytree(run, tmp_path / "copy"))
-    write_yaml(copy.config, copy.read_config() | {"objective": {"name": "gone.py:Mine"}, "threat": {"own": "gone.py"}})
+    gone = {"objective": {"name": "gone.py:Mine"}, "threat": {"spec": ["gone.py:Own"]}}
+    copy.describe(copy.read_config() | gone, copy.read_manifest())
     subject = open_subject(str(copy.path), parse_request({}))
     assert subject.model(subject.split.inputs([0])).shape == (1, len(CLASSES))

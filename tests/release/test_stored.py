@@ -56,3 +56,11 @@ def test_the_comparison_reports_and_continues_without_training_again(cli):
     after = stored("comparison/results.json")["runs"]
     assert len(after) == 4 and all(after[name].items() >= run.items() for name, run in before.items())
     assert {path.name for path in Path("comparison/runs").iterdir() if path.is_dir()} == after.keys() - before.keys()
+
+
+def test_a_comparisons_runs_keep_their_folders(cli):
+    """So that a run that was cut off before it reached results.json is resumed."""
+    results = stored("comparison/results.json")
+    Path("comparison/results.json").write_text(json.dumps(results | {"runs": {}}))
+    planned = json.loads(cli("compare", "comparison", "--dry-run", "--json").out)
+    assert {name for row in planned["objectives"] for name in row["runs"]} == results["runs"].keys()

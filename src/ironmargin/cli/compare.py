@@ -1,16 +1,12 @@
 """`ironmargin compare`."""
 
-import textwrap
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from ironmargin.cli import options
 from ironmargin.cli.train import settings_from
-from ironmargin.errors import InputError
-
-if TYPE_CHECKING:
-    from ironmargin.reporting.results import Results
+from ironmargin.runtime.console import show
 
 StudyFile = Annotated[
     str | None,
@@ -21,7 +17,9 @@ StudyFile = Annotated[
 ]
 Objectives = Annotated[
     str | None,
-    Option(metavar="A,B,…", help="Names, or LABEL=NAME. The default is trades,psal,adv-comp-sum, or a recipe's own."),
+    Option(
+        metavar="A,B,…", help="Names or file.py:Class, each perhaps after LABEL=. Default: trades,psal,adv-comp-sum."
+    ),
 ]
 Grid = Annotated[
     list[str] | None,
@@ -49,6 +47,7 @@ def compare(
     model: options.Model = None,
     norm: options.Norm = None,
     eps: options.Eps = None,
+    threat: options.Threat = None,
     epochs: options.Epochs = None,
     batch_size: options.BatchSize = None,
     seed: options.Seed = None,
@@ -71,39 +70,19 @@ def compare(
     from ironmargin import comparison
     from ironmargin.config.settings import parse_assignments
 
-    if stored := comparison.stored_in(recipe):
-        if out and out.resolve() != stored.resolve():
-            raise InputError("A comparison continues in its own folder. Copy its results.json there, or drop --out.")
-        arguments["recipe"], out = comparison.stored_settings(stored, model_given=model is not None), stored
+    arguments["recipe"], out = comparison.study_source(recipe, out, model_given=model is not None)
     settings = settings_from(arguments)
     flags = {"objectives": objectives, "seeds": seeds, "min_clean": min_clean, "baseline": baseline}
     overrides = {f"compare.{key}": value for key, value in flags.items() if value is not None}
-    study = comparison.read_study(settings, parse_assignments(assignments or ()) | overrides, grid or ())
+    study = comparison.read_study(settings, parse_assignments(assignments or ()) | overrides, grid or (), threat=threat)
     out = out or comparison.usual_folder(study, recipe)
     if dry_run:
         text, results = comparison.outline(study, out)
         print(results.model_dump_json() if as_json else text)
         return
-    results = comparison.compare(study, out, jobs=jobs)
+    results = comparison.run_study(study, out, jobs=jobs)
     if as_json:
         print(results.model_dump_json())
         return
-    _print_results(results)
+    show(f"\n{comparison.Comparison(out, results)}\n")
     print(f"The tables, the plot and report.html are in {out}")
-
-
-def _print_results(results: "Results") -> None:
-    from ironmargin.reporting import comparison_tables as content
-    from ironmargin.reporting.tables import as_text, one_line
-
-    def paragraph(text: str) -> None:
-        print(textwrap.fill(one_line(text), 100, break_on_hyphens=False), end="\n\n")
-
-    print()
-    for table in (content.main_table(results), content.gaps_table(results), content.confirmation_table(results)):
-        if table:
-            paragraph(table.caption)
-            print(as_text(table), end="\n\n")
-    for caution in content.cautions(results):
-        paragraph(f"Warning for {caution}")
-    paragraph(content.finding(results))

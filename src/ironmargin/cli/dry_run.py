@@ -2,21 +2,18 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
 
 from ironmargin.formatting import duration
 from ironmargin.reporting.tables import one_line
 from ironmargin.runs.yaml_files import dump_yaml
-from ironmargin.workflows.dry_run import dry_run
+from ironmargin.workflows.dry_run import Estimate
 
 
 def _size(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{max(1, count / 1e6):.0f} MB"
 
 
-def print_dry_run(settings: dict[str, Any], resume: Path | None, as_json: bool) -> None:
-    estimate = dry_run(settings, resume)
+def print_dry_run(estimate: Estimate, as_json: bool) -> None:
     if as_json:
         print(json.dumps(asdict(estimate)))
         return

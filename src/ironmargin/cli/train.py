@@ -9,10 +9,15 @@ from typer import Option
 
 from ironmargin.cli import options
 from ironmargin.errors import InputError
+from ironmargin.runtime import user_code
 
 Objective = Annotated[
     str | None,
-    Option(metavar="NAME", help="adv-comp-sum (the default), psal, trades, pgd-at, mart, score or standard."),
+    Option(metavar="NAME", help="adv-comp-sum (the default), trades, pgd-at or another name; or file.py:Class."),
+]
+Callback = Annotated[
+    list[str] | None,
+    Option(metavar="FILE.py:NAME", help="A function f(epoch) or f(epoch, model) to call after each epoch. Repeatable."),
 ]
 Resume = Annotated[
     Path | None, Option(metavar="DIR", help="Continue this run. With a full command, start it if it is new.")
@@ -35,6 +40,7 @@ FLAG_KEYS = {
     "objective": "objective.name",
     "norm": "threat.norm",
     "eps": "threat.eps",
+    "threat": "threat.spec",
     "epochs": "training.epochs",
     "batch_size": "training.batch_size",
     "seed": "seed",
@@ -57,6 +63,7 @@ def train(
     objective: Objective = None,
     norm: options.Norm = None,
     eps: options.Eps = None,
+    threat: options.Threat = None,
     epochs: options.Epochs = None,
     batch_size: options.BatchSize = None,
     seed: options.Seed = None,
@@ -68,6 +75,7 @@ def train(
     encoding: options.Encoding = None,
     classes: options.Classes = None,
     assignments: options.Set = None,
+    callback: Callback = None,
     device: options.Device = None,
     out: options.Out = None,
     resume: Resume = None,
@@ -76,18 +84,24 @@ def train(
 ) -> None:
     """Train a robust classifier, and measure it on the test set."""
     settings = settings_from(locals())
+    if objective and not user_code.names_code(objective):
+        objective = None  # a name is among the settings, where --set may have changed it
     if resume and out and resume.resolve() != out.resolve():
         raise InputError("A run continues in its own folder. Give --resume or --out, not both.")
     if dry_run:
         from ironmargin.cli.dry_run import print_dry_run
+        from ironmargin.workflows.dry_run import dry_run as estimate
 
-        print_dry_run(settings, resume, as_json)
+        print_dry_run(estimate(settings, resume, objective, threat or ()), as_json)
         return
 
     from ironmargin.cli.evaluate import print_evaluation
     from ironmargin.workflows.train import train
 
-    run = train(settings, out=resume or out, resume=resume is not None)
+    callbacks = [user_code.load(spec, "callback") for spec in callback or ()]
+    run = train(
+        settings, out=resume or out, resume=resume is not None, callbacks=callbacks, objective=objective, threat=threat
+    )
     if os.environ.get("RANK", "0") != "0":
         return
     if as_json:

@@ -1,153 +1,109 @@
 """Comparing objectives on equal terms: tuning trials on held-out data, then seeds of the chosen settings."""
 
-import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from ironmargin.comparison.design import Design, make_design
-from ironmargin.comparison.jobs import Job, Measure, carry_out, side_by_side
-from ironmargin.comparison.study import Study, read_study
-from ironmargin.comparison.summary import summarise
-from ironmargin.config.settings import flattened, nested
+from ironmargin.comparison.running import outline, run_study, stored_in, stored_settings, usual_folder
+from ironmargin.comparison.study import read_study
+from ironmargin.config.settings import ConfigSource, read_config
+from ironmargin.data.config import PYTHON_DATA
 from ironmargin.errors import InputError
-from ironmargin.formatting import counted, last_part, settings_text
-from ironmargin.models import ModelConfig
-from ironmargin.reporting.comparison_page import FILES, write_comparison
-from ironmargin.reporting.results import FILE_NAME, Results, RunRecord, read_results
-from ironmargin.reporting.tables import one_line
-from ironmargin.runs.directory import RunDirectory
-from ironmargin.runs.files import locked, write_json, write_text
-from ironmargin.runtime import console
+from ironmargin.reporting.comparison_tables import summary_text
+from ironmargin.reporting.notebook import comparison_summary
+from ironmargin.reporting.results import Results
+from ironmargin.threats import Threat
 
-__all__ = ["compare", "outline", "read_study", "stored_in", "stored_settings", "usual_folder"]
+__all__ = ["Comparison", "compare", "outline", "read_study", "run_study", "study_source", "usual_folder"]
 
 
-def stored_in(source: str | None) -> Path | None:
-    """The folder of the comparison that `source` stands for, if it is such a folder or a results.json."""
-    if source is None or not (Path(source).is_dir() or Path(source).name == FILE_NAME):
-        return None
-    return Path(source) if Path(source).is_dir() else Path(source).parent
+@dataclass(frozen=True)
+class Comparison:
+    """A finished study: its folder, and `results`, which has the keys of results.json as attributes.
+
+    Printing it gives the tables, and so does a notebook. `study["trades"]` is that label's row of `results.objectives`.
+    """
+
+    path: Path
+    results: Results = field(repr=False)
+
+    def __getitem__(self, label: str) -> Any:
+        return {row.label: row for row in self.results.objectives}[label]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What results.json holds."""
+        return self.results.model_dump(mode="json")
+
+    def __str__(self) -> str:
+        return summary_text(self.results)
+
+    def _repr_html_(self) -> str:
+        return comparison_summary(self.path, self.results)
 
 
-def stored_settings(folder: Path, *, model_given: bool) -> dict[str, Any]:
-    if not (folder / FILE_NAME).is_file():
-        raise InputError(f"{folder} holds no {FILE_NAME} of a comparison to continue. Give data with --data.")
-    settings = nested(read_results(folder / FILE_NAME).study)
-    spec = str(flattened(settings).get("model.spec"))
-    if ModelConfig(spec=spec).names_a_file and not model_given:
-        raise InputError(
-            f"The study in {folder} names the Python file {spec}, and a saved study never runs code by itself. "
-            "If you trust that file, name it with --model too."
-        )
-    return settings
+def compare(
+    config: ConfigSource = None,
+    *,
+    objectives: Mapping[str, Any] | Sequence[Any] | None = None,
+    seeds: int | None = None,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    model: str | None = None,
+    data: Any = None,
+    threat: Threat | str | Sequence[str] | None = None,
+    out: str | PathLike[str] | None = None,
+    jobs: int = 1,
+    progress: bool = True,
+) -> Comparison:
+    """Tune objectives on equal terms, train each one's best settings under several seeds, and measure the gaps.
 
+    Repeating the call continues the study, and trains only what it lacks.
 
-def usual_folder(study: Study, source: str | None) -> Path:
-    """It depends on the command alone, so that a repeated command finds its runs."""
-    stem = (
-        Path(source).stem if source and Path(source).is_file() else source or last_part(study.shared["data"]["source"])
+    Args:
+        config: As for `train`, perhaps with a `compare` section; or the folder of a comparison.
+        objectives: Each label's objective: a name, "file.py:Name", a class or an instance. A list labels them itself.
+        seeds: Final runs of each objective. The default is 3.
+        grid: Values to try for each key, as "KEY" for all objectives or "LABEL:KEY" for one.
+        model: A spec such as "wrn-28-10" or "file.py:function". Each seed builds its own.
+        data, threat: As for `train`.
+        out: The folder. The default is under `runs/`, and depends on `config` alone.
+        jobs: Runs to do side by side, each in a process of its own.
+
+    Returns:
+        The study, with its tables and its page written.
+
+    Example:
+        >>> study = compare({"data": "digits"}, objectives={"trades": "trades", "mine": Mine})  # doctest: +SKIP
+        >>> study["mine"].robust.mean  # doctest: +SKIP
+    """
+    if not isinstance(model, str | None):
+        raise InputError('Each run of a comparison builds its own model. Give a spec, such as model="net.py:make".')
+    given = None if isinstance(data, str | PathLike) else data
+    named = {"model.spec": model, "data.source": data if given is None else PYTHON_DATA}
+    source, folder = study_source(config, None if out is None else Path(out), model_given=model is not None)
+    settings = read_config(source, {key: _as_text(value) for key, value in named.items() if value is not None})
+    overrides = {"compare.objectives": objectives, "compare.seeds": seeds}
+    study = read_study(
+        settings,
+        {key: value for key, value in overrides.items() if value is not None},
+        list((grid or {}).items()),
+        threat=threat,
+        data=given,
     )
-    return Path("runs", "compare-" + re.sub(r"[^\w.-]+", "-", stem))
+    folder = folder or usual_folder(study, None if isinstance(config, Mapping) else _as_text(config))
+    return Comparison(folder, run_study(study, folder, jobs=jobs, progress=progress))
 
 
-def compare(study: Study, out: Path, *, jobs: int = 1) -> Results:
-    """Carry out whatever of the study `out`/results.json does not hold yet, and write the tables and the page."""
-    if jobs < 1:
-        raise InputError(f"--jobs must be at least 1, not {jobs}.")
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise InputError("compare runs without torchrun. Use --jobs, which gives each run a GPU in turn.")
-    _earlier_runs(out)
-    design = make_design(study)
-    with locked(out):
-        runs, folder = _earlier_runs(out), out / "runs"
-        console.say(_outline(design, runs, out))
-
-        def save() -> None:
-            write_json(out / FILE_NAME, summarise(design, runs).model_dump(mode="json"))
-
-        def do(stage: str, waiting: list[Job], measure: Measure) -> None:
-            if waiting:
-                write_text(folder / ".gitignore", "*\n")  # so that the results can be committed without the weights
-            for number, (job, record) in enumerate(_carry_out(waiting, jobs, design.device, stage), 1):
-                earlier = runs[job.path.name].scores if job.path.name in runs else {}
-                runs[job.path.name] = record.model_copy(update={"scores": earlier | record.scores})
-                save()
-                console.say(f"{stage} {number}/{len(waiting)}  {_outcome(job, record, measure)}")
-
-        save()
-        try:
-            do("Trial", design.trial_jobs(runs, folder), design.trial)
-            do("Run", design.final_jobs(runs, folder), design.final)
-        except (KeyboardInterrupt, SystemExit):  # the trainer has just said how to continue its one run
-            console.say("To continue the whole comparison, repeat its command.")
-            raise
-        results = summarise(design, runs)
-        write_comparison(results, out)
-    return results
+def study_source(source: ConfigSource, out: Path | None, *, model_given: bool) -> tuple[ConfigSource, Path | None]:
+    """The settings and the folder, if `source` is an earlier comparison. Otherwise both as they were given."""
+    stored = stored_in(fspath(source)) if isinstance(source, str | PathLike) else None
+    if stored is None:
+        return source, out
+    if out and out.resolve() != stored.resolve():
+        raise InputError("A comparison continues in its own folder. Copy its results.json there, or drop --out.")
+    return stored_settings(stored, model_given=model_given), stored
 
 
-def outline(study: Study, out: Path) -> tuple[str, Results]:
-    """What `compare` would do, and the results so far. Every setting is checked, and nothing is trained or written."""
-    design, runs = make_design(study), _earlier_runs(out)
-    return _outline(design, runs, out), summarise(design, runs)
-
-
-def _earlier_runs(out: Path) -> dict[str, RunRecord]:
-    if (out / FILE_NAME).exists():
-        return read_results(out / FILE_NAME).runs
-    if RunDirectory.holds_run(out):
-        raise InputError(f"{out} holds a single run. Choose another --out.")
-    for path in (out / name for name in FILES):
-        if path.exists():
-            raise InputError(f"A comparison would overwrite {path}. Choose another --out.")
-    return {}
-
-
-def _outline(design: Design, runs: dict[str, RunRecord], out: Path) -> str:
-    study, results = design.study, summarise(design, runs)
-    setting, trials = results.setting, design.trial_jobs(runs, out)
-    lines = [f"Comparing  {one_line(', '.join(study.labels))} on {setting.data} under {setting.threat}"]
-    if study.is_tuned:
-        each = len(results.objectives[0].trials)
-        lines.append(f"Trials     {each} each, on {setting.held_out:,} held-out examples: {len(trials)} to do")
-    waiting = trials or design.final_jobs(runs, out)
-    left = "after the trials" if trials else f"{len(waiting)} to do"
-    lines.append(f"Runs       {counted(setting.seeds, 'seed')} each, on the {setting.split} split: {left}")
-    notes = dict.fromkeys(one_line(note) for candidate in design.every_candidate for note in candidate.notes)
-    lines.append(f"Folder     {out}")
-    if any(_ran_on_other_data(job, runs) for job in waiting):
-        lines.append(
-            f"{FILE_NAME} has runs with these settings on other data or starting weights; even the examples' order "
-            "counts. They stay in it, but the tables will show new runs. To keep the two apart, choose another --out."
-        )
-    return "\n".join([*notes, *lines])
-
-
-def _ran_on_other_data(job: Job, runs: dict[str, RunRecord]) -> bool:
-    return job.path.name not in runs and any(map(job.candidate.has_settings_of, runs.values()))
-
-
-def _carry_out(waiting: Sequence[Job], jobs: int, device: str, stage: str) -> Iterator[tuple[Job, RunRecord]]:
-    with console.progress(f"{stage}s", len(waiting)) as bar:
-        if min(jobs, len(waiting)) > 1:
-            for outcome in side_by_side(waiting, min(jobs, len(waiting)), device):
-                bar.advance()
-                yield outcome
-            return
-        for job in waiting:
-            # The last share is for the scoring.
-            shares = [1 / (job.candidate.config["training.epochs"] + 1)] * (job.candidate.config["training.epochs"] + 1)
-            record = carry_out(job, on_epoch=lambda shares=shares: bar.advance(shares.pop()))  # type: ignore[misc]
-            bar.advance(sum(shares))
-            yield job, record
-
-
-def _outcome(job: Job, record: RunRecord, measure: Measure) -> str:
-    candidate = job.candidate
-    name = ", ".join(filter(None, [candidate.label, settings_text(candidate.point), f"seed {candidate.seed}"]))
-    if record.diverged:
-        return one_line(f"{name}: diverged")
-    score = record.scores[measure.name]
-    return one_line(f"{name}: {score.clean_accuracy:.1%} clean, {score.robust_accuracy:.1%} robust")
+def _as_text(value: Any) -> Any:
+    return fspath(value) if isinstance(value, PathLike) else value

@@ -9,7 +9,7 @@ from typing import Any
 from ironmargin.comparison.grids import Point
 from ironmargin.comparison.study import Entry, Study
 from ironmargin.config.defaults import training_defaults
-from ironmargin.config.settings import flattened, parse_config
+from ironmargin.config.settings import PATH_KEYS, Config, flattened, parse_config, short_name
 from ironmargin.data.cache import digest_of
 from ironmargin.errors import InputError
 from ironmargin.evaluation import EvaluationConfig
@@ -17,22 +17,25 @@ from ironmargin.evaluation.journal import digest
 from ironmargin.formatting import last_part, settings_text
 from ironmargin.models import ModelConfig, read_weights
 from ironmargin.reporting.results import RunRecord
+from ironmargin.runs.saved_config import FIRST_KEYS
 from ironmargin.runtime.world import World
 from ironmargin.training.config import TrainingConfig
 from ironmargin.workflows.evaluate import check_protocol
 from ironmargin.workflows.plan import Plan, make_plan
 
-_PATHS = ("data.source", "model.weights", "training.extra_data")
 # Where and how a run is carried out or scored, as opposed to what is learned.
 _CIRCUMSTANCES = (
     *("device", "evaluation.", "data.stream", "data.encoding"),
-    *("training.compile", "training.checkpoint_minutes", "training.tensorboard"),
+    *("training.compile", "training.checkpoint_minutes", "training.tensorboard", "training.keep_every"),
 )
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One training run. `config` is resolved and dotted, and holds no path: the files' content is in `fingerprint`."""
+    """One training run. `config` is resolved and dotted, and holds no path: the files' content is in `fingerprint`.
+
+    `arguments` are those of `train` that no configuration can hold.
+    """
 
     label: str
     point: Point
@@ -44,6 +47,7 @@ class Candidate:
     threat: str
     imbalanced: bool
     notes: tuple[str, ...]
+    arguments: dict[str, Any]
 
     @property
     def seed(self) -> int:
@@ -62,13 +66,16 @@ class Candidate:
         for name, run in runs.items():
             if run.fingerprint == self.fingerprint and self.has_settings_of(run):
                 return name
-        return f"{self.config['objective.name']}-{digest_of([sorted(self.config.items()), self.fingerprint])[:10]}"
+        # A later setting counts only if it is used, so that a run that an earlier version cut off keeps its folder.
+        defaults = flattened(Config().to_dict())
+        used = [(k, v) for k, v in self.config.items() if k in FIRST_KEYS or k not in defaults or v != defaults[k]]
+        return f"{short_name(self.config['objective.name'])}-{digest_of([sorted(used), self.fingerprint])[:10]}"
 
 
 def _names_a_path(key: str, value: Any) -> bool:
     if key == "data.classes":
         return isinstance(value, str) and "," not in value  # a file of names
-    return value is not None and (key in _PATHS or (key == "model.spec" and ModelConfig(spec=value).names_a_file))
+    return value is not None and (key in PATH_KEYS or (key == "model.spec" and ModelConfig(spec=value).names_a_file))
 
 
 def portable(settings: Mapping[str, Any]) -> Point:
@@ -77,7 +84,7 @@ def portable(settings: Mapping[str, Any]) -> Point:
 
 
 def without_folders(sentence: str, settings: Mapping[str, Any]) -> str:
-    paths = [Path(value).expanduser() for key, value in flattened(settings).items() if key in _PATHS and value]
+    paths = [Path(value).expanduser() for key, value in flattened(settings).items() if key in PATH_KEYS and value]
     for path in (*(given.resolve() for given in paths), *paths):
         sentence = sentence.replace(str(path), last_part(str(path))) if len(path.parts) > 1 else sentence
     return sentence
@@ -86,7 +93,7 @@ def without_folders(sentence: str, settings: Mapping[str, Any]) -> str:
 def resolve(study: Study, entry: Entry, point: Point, evaluations: list[EvaluationConfig]) -> Candidate:
     """Refuses whatever would stop this run or its evaluations. No test example is decoded."""
     settings = study.settings(entry, point)
-    plan = make_plan(parse_config(settings))
+    plan = make_plan(parse_config(settings), given=study.data, objective=entry.objective, threat=study.threat)
     if plan.held_out is None and study.is_tuned:
         raise InputError("Trials are scored on held-out training data, and there is none. Raise validation.examples.")
     for evaluation in evaluations:
@@ -97,7 +104,7 @@ def resolve(study: Study, entry: Entry, point: Point, evaluations: list[Evaluati
     config = {
         key: value
         for key, value in flattened(plan.config.to_dict()).items()
-        if not key.startswith(_CIRCUMSTANCES) and key not in (*_PATHS, *derived)
+        if not key.startswith(_CIRCUMSTANCES) and key not in (*PATH_KEYS, *derived)
     }
     return Candidate(
         label=entry.label,
@@ -107,9 +114,14 @@ def resolve(study: Study, entry: Entry, point: Point, evaluations: list[Evaluati
         fingerprint=_fingerprint(plan),
         objective=str(plan.objective),
         is_adversarial=plan.objective.is_adversarial,
-        threat=f"{plan.threat}{' standard deviations' * (plan.data.kind == 'table')}",
+        threat=f"{plan.threat} standard deviations" if plan.data.kind == "table" else str(plan.threat),
         imbalanced=_is_imbalanced(plan),
         notes=(*plan.data.notes, *plan.notes, *(f"Warning: {warning}" for warning in plan.data.warnings)),
+        arguments={
+            "objective": entry.objective if isinstance(entry.objective, type) else plan.objective,
+            "threat": study.threat,
+            "data": study.data,
+        },
     )
 
 
@@ -123,12 +135,14 @@ def _is_imbalanced(plan: Plan) -> bool:
 def _fingerprint(plan: Plan) -> str:
     """The data's fingerprint, joined with the content of any other file that the run reads."""
     manifest, model = plan.manifest(World()), plan.config.model
-    others = [manifest.extra_fingerprint]
+    others: list[Any] = [manifest.extra_fingerprint]
+    code = plan.own_objective and plan.own_objective.sha256, manifest.teacher_fingerprint, manifest.threat.get("code")
+    others += filter(None, code)
     if model.weights:
         others.append(digest(tensor for _, tensor in sorted(read_weights(model.weights).items())))
     if model.names_a_file:
-        code = Path(str(model.spec).rpartition(":")[0]).expanduser().read_bytes()
-        others.append(hashlib.sha256(code.replace(b"\r\n", b"\n")).hexdigest())
+        source = Path(str(model.spec).rpartition(":")[0]).expanduser().read_bytes()
+        others.append(hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest())
     return digest_of([manifest.fingerprint, *others]) if any(others) else manifest.fingerprint
 
 

@@ -54,7 +54,7 @@ class Design:
         return self.study.options.choose or ("balanced-robust" if self.imbalanced else "robust")
 
     def trials(self, label: str) -> list[Candidate]:
-        seed, candidates = self.study.options.trial_seed, self.candidates[label] * self.study.is_tuned
+        seed, candidates = self.study.options.trial_seed, self.candidates[label] if self.study.is_tuned else []
         return candidates if seed is None else [candidate.with_seed(seed) for candidate in candidates]
 
     def floor_trials(self) -> list[Candidate]:
@@ -73,8 +73,8 @@ class Design:
     def _rank(self, score: Score, floor: float | None) -> tuple[bool, float, float, float]:
         """A constant answer ranks last. Below the floor, the nearest to it ranks first."""
         shortfall = max(0.0, (floor or 0) - score.clean_accuracy)
-        aim = getattr(score, f"{self.choose.replace('-', '_')}_accuracy")
-        return not score.collapsed, -shortfall, aim, score.clean_accuracy
+        figure = getattr(score, f"{self.choose.replace('-', '_')}_accuracy")
+        return not score.collapsed, -shortfall, figure, score.clean_accuracy
 
     def chosen(self, label: str, runs: Runs) -> Candidate | None:
         """None until all objectives' trials are in, and if all of this one's diverged."""
@@ -98,7 +98,7 @@ class Design:
         """Seed by seed, so that a study that is cut short has treated all objectives alike."""
         turns = zip(*filter(None, (self.finals(label, runs) for label in self.candidates)), strict=True)
         wanted = (
-            (candidate, (self.final, self.pgd40, *self.confirming * (index == 0)), self.final)
+            (candidate, (self.final, self.pgd40, *(self.confirming if index == 0 else ())), self.final)
             for index, turn in enumerate(turns)
             for candidate in turn
         )

@@ -8,11 +8,14 @@ from typing import Any
 from ironmargin.config.settings import flattened, nested
 from ironmargin.errors import InputError
 from ironmargin.runs.yaml_files import parse_yaml
+from ironmargin.settings import plain
 
 MOST_TRIALS = 1000  # for one objective
 
 Point = dict[str, Any]  # dotted settings
 Grid = list[dict[str, list[Any]]]  # each part stands for all combinations of its values
+
+Axis = str | tuple[str, Any]  # "[LABEL:]KEY=A,B", or "[LABEL:]KEY" and its values
 
 # These say what is measured, so trials that differed in them could not be ranked.
 _FIXED = ("data.", "threat.", "evaluation.", "validation.examples", "device", "compare", "about")
@@ -57,13 +60,15 @@ def split_label(text: str, labels: Iterable[str]) -> tuple[str | None, str]:
     return (None, text) if label is None else (label, text[len(label) + 1 :])
 
 
-def parse_axis(text: str, labels: Iterable[str]) -> tuple[str | None, str, list[Any]]:
+def parse_axis(axis: Axis, labels: Iterable[str]) -> tuple[str | None, str, list[Any]]:
     """The label, key and values of an option such as "trades:objective.beta=3,6"."""
-    labels = list(labels)
+    labels, text = list(labels), axis if isinstance(axis, str) else axis[0]
     label, rest = split_label(text, labels)
     key, _, values = (part.strip() for part in rest.partition("="))
     if ":" in key:
         raise InputError(f"--grid {text} names no objective of this comparison. They are: {', '.join(labels)}.")
+    if not isinstance(axis, str):
+        return label, key, as_grid({key: plain(axis[1])})[0][key]
     if not key or not values:
         raise InputError(f"--grid takes [OBJECTIVE:]KEY=A,B,…, such as training.lr=0.1,0.2, not {text!r}.")
     return label, key, parse_yaml(f"[{values}]", f"--grid {text}")

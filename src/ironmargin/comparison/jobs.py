@@ -3,12 +3,14 @@
 import csv
 import multiprocessing
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +19,17 @@ import torch
 from ironmargin.comparison.candidates import Candidate, without_folders
 from ironmargin.comparison.noise import pack, pack_labels
 from ironmargin.config.settings import merged, parse_config
-from ironmargin.data import load_data
 from ironmargin.errors import DivergenceError, InputError, IronmarginWarning
 from ironmargin.evaluation import EvaluationConfig
 from ironmargin.reporting.results import RunRecord, Score
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import write_json
+from ironmargin.runtime import user_code
 from ironmargin.runtime.devices import resolve_device
 from ironmargin.workflows.evaluate import evaluate_split
-from ironmargin.workflows.train import Run, train
+from ironmargin.workflows.run import Run
+from ironmargin.workflows.run_data import run_data
+from ironmargin.workflows.train import train
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,15 @@ def carry_out(job: Job, device: str | None = None, on_epoch: Callable[[], object
         warnings.simplefilter("always", IronmarginWarning)
         try:
             callbacks = [lambda _: on_epoch()]
-            run = train(settings, out=job.path, resume=True, callbacks=callbacks, progress=False, report=False)
+            run = train(
+                settings,
+                out=job.path,
+                resume=True,
+                callbacks=callbacks,
+                progress=False,
+                report=False,
+                **candidate.arguments,
+            )
         except DivergenceError:
             run = None
     if run is not None:
@@ -81,10 +93,10 @@ def carry_out(job: Job, device: str | None = None, on_epoch: Callable[[], object
 
 def _scores(job: Job, run: Run) -> Iterator[tuple[str, Score]]:
     config, directory = parse_config(run.config), RunDirectory(run.path)
-    data = load_data(config.data)
-    threat = config.threat.build(data)
+    arguments = job.candidate.arguments
     for measure in job.measures:
-        split = data.test if measure.config.split == "test" else data.hold_out(config.validation.examples or 0)[1]
+        data, split = run_data(directory, measure.config.split, given=arguments["data"], for_training=True)
+        threat = config.threat.build(data, arguments["threat"])
         out = directory.evaluations / ("final" if measure == job.headline else measure.name)
         record = evaluate_split(
             run.model, data, split, threat, measure.config, seed=measure.seed, out=out, progress=False
@@ -109,6 +121,7 @@ def _score(record: dict[str, Any], verdicts: Path, settings: dict[str, Any], *, 
 
 def side_by_side(jobs: Sequence[Job], count: int, device_name: str) -> Iterator[tuple[Job, RunRecord]]:
     """Each job as it ends, `count` at a time. They share out the CPU's threads, and the GPUs unless one is named."""
+    _check_portable(jobs)
     device = resolve_device(device_name)
     spread = device.type == "cuda" and device.index is None
     free = [f"cuda:{slot % torch.cuda.device_count()}" if spread else device_name for slot in range(count)]
@@ -116,7 +129,7 @@ def side_by_side(jobs: Sequence[Job], count: int, device_name: str) -> Iterator[
     running: dict[Future[RunRecord], tuple[Job, str]] = {}
     # A forked process cannot use CUDA, and may hang in OpenMP.
     try:
-        with ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start_worker, (threads,)) as pool:
+        with ProcessPoolExecutor(count, get_context("spawn"), _start_worker, (threads, user_code.SOURCES)) as pool:
             while waiting or running:
                 # Nothing is queued ahead, so Ctrl-C, which reaches the workers too, leaves none with more to do.
                 while waiting and free:
@@ -129,11 +142,22 @@ def side_by_side(jobs: Sequence[Job], count: int, device_name: str) -> Iterator[
     except BrokenProcessPool as error:
         raise InputError(
             "A run's process was killed, perhaps for lack of memory. Repeat the command with fewer --jobs: "
-            "it continues where it stopped."
+            'it continues where it stopped. A script must call im.compare under `if __name__ == "__main__":`.'
         ) from error
 
 
-def _start_worker(threads: int) -> None:
+def _check_portable(jobs: Sequence[Job]) -> None:
+    """A worker finds a class by its module, and a notebook or a function's body is none."""
+    given = [job.candidate.arguments[name] for job in jobs for name in ("objective", "threat")]
+    has_script = hasattr(sys.modules["__main__"], "__file__")
+    for kind in (each if isinstance(each, type) else type(each) for each in given):
+        if "<locals>" in kind.__qualname__ or (kind.__module__ == "__main__" and not has_script):
+            raise InputError(
+                f"Other processes cannot import {kind.__name__}. Define it at the top level of a file, or use jobs=1."
+            )
+
+
+def _start_worker(threads: int, sources: dict[str, tuple[Path, bytes]]) -> None:
     def leave_with_parent() -> None:
         # An orphan would keep its run locked against the repeated command.
         parent = multiprocessing.parent_process()
@@ -142,4 +166,6 @@ def _start_worker(threads: int) -> None:
         os._exit(1)
 
     torch.set_num_threads(threads)
+    for name, (path, source) in sources.items():  # the files that the command named, as they were then
+        user_code.remember(name, path, source)
     threading.Thread(target=leave_with_parent, daemon=True).start()

@@ -6,13 +6,16 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from ironmargin.comparison import entries as entries_of
 from ironmargin.comparison import grids
 from ironmargin.comparison.grids import Point, dotted
-from ironmargin.config.settings import DEFAULT_OBJECTIVE, flattened, merged, nested
+from ironmargin.config.code import NamedThreat, one_threat, with_threat
+from ironmargin.config.objective import Given, class_of
+from ironmargin.config.settings import DEFAULT_OBJECTIVE, flattened, is_own, merged, nested
 from ironmargin.errors import InputError, check_choice
 from ironmargin.evaluation import EvaluationConfig
 from ironmargin.models import ModelConfig
-from ironmargin.objectives import OBJECTIVES, option_names
+from ironmargin.objectives import objective_class, option_names
 from ironmargin.settings import Settings, parse_number, validated
 
 USUAL_OBJECTIVES = ("trades", "psal", "adv-comp-sum")
@@ -38,11 +41,15 @@ class CompareConfig(Settings):
 
 @dataclass(frozen=True)
 class Entry:
-    """One row of the comparison: its own settings, with the whole objective section, and its own grid."""
+    """One row of the comparison: its own settings, with the whole objective section, and its own grid.
+
+    `objective` is a class or, if the call gave one, an instance.
+    """
 
     label: str
     settings: Point
     points: list[Point]
+    objective: Given
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ class Study:
     common: list[Point]
     entries: list[Entry]
     options: CompareConfig
+    threat: NamedThreat = None  # what the call gave beside the settings
+    data: Any = None
 
     @property
     def labels(self) -> list[str]:
@@ -93,12 +102,21 @@ class Study:
 
 
 def read_study(
-    settings: Mapping[str, Any], overrides: Mapping[str, Any] | None = None, axes: Sequence[str] = ()
+    settings: Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    axes: Sequence[grids.Axis] = (),
+    *,
+    threat: Any = None,
+    data: Any = None,
 ) -> Study:
-    """`settings` are a file's or a recipe's. `overrides` (dotted) and `axes` (--grid) come from the command."""
+    """`settings` are a file's or a recipe's. The rest comes from the command or the call, and so may name code.
+
+    `overrides` are dotted, and `axes` are those of --grid.
+    """
     changes, shared = nested(overrides or {}), {key: value for key, value in settings.items() if key != "about"}
     in_file = validated(CompareConfig, shared.pop("compare", None) or {}, "compare")
-    given = validated(CompareConfig, changes.pop("compare", {}), "compare").model_dump(exclude_unset=True)
+    asked = validated(CompareConfig, changes.pop("compare", {}), "compare")
+    given = asked.model_dump(exclude_unset=True, exclude={"objectives"})
     options = validated(CompareConfig, in_file.model_dump(exclude_unset=True) | given, "compare")
     base, for_all = shared.pop("objective", {}), changes.pop("objective", {})
     if not isinstance(base, Mapping) or not isinstance(for_all, Mapping):
@@ -111,9 +129,12 @@ def read_study(
     if "name" in for_all:
         base = merged({"objective": base}, {"objective": {"name": for_all.pop("name")}})["objective"]
 
-    known = _sections(in_file.objectives or {}, {}, 0, 0)
-    listed = options.objectives or ([base["name"]] if base else USUAL_OBJECTIVES)
-    sections = _sections(listed, known, shared.get("seed", 0), options.seeds)
+    known = entries_of.sections(in_file.objectives or {}, {}, 0, 0)
+    listed, code = entries_of.loaded(asked.objectives, known)
+    listed = listed or in_file.objectives or ([base["name"]] if base else USUAL_OBJECTIVES)
+    sections = entries_of.sections(listed, known, shared.get("seed", 0), options.seeds)
+    named_threat = one_threat(threat, list(code.values()))
+    shared = with_threat(shared, named_threat)
     own_grids: dict[str | None, grids.Grid] = {None: grids.as_grid(options.grid)}
     own_grids |= {label: grids.as_grid(section.pop("grid", None)) for label, section in sections.items()}
     _refuse_code(own_grids[None])
@@ -125,42 +146,38 @@ def read_study(
 
     common = grids.points(own_grids[None])
     grids.check_fair(grids.keys_of(common), label=None, in_grid=True)
-    entries = [_entry(label, section, base, for_all, common, own_grids[label]) for label, section in sections.items()]
+    entries = [
+        _entry(label, section, base, for_all, common, own_grids[label], _objective(label, section, code))
+        for label, section in sections.items()
+    ]
     for key in for_all:
-        options_of = (option_names(entry.settings["objective.name"]) for entry in entries)
+        options_of = (option_names(class_of(entry.objective)) for entry in entries)
         check_choice("option of these objectives", key, dict.fromkeys(name for names in options_of for name in names))
     on_top = {key: value for key, value in dotted(overrides or {}).items() if key not in ("seed", "objective.name")}
     entries = [replace(e, settings={key: on_top.get(key, v) for key, v in e.settings.items()}) for e in entries]
-    return _checked(Study(shared, common, entries, options))
+    return _checked(Study(shared, common, entries, options, named_threat, data))
 
 
-def _sections(listed: Any, known: Mapping[str, Point], seed: Any, seeds: int) -> dict[str, dict[str, Any]]:
-    """Each label's own settings, from a mapping or from names. A name may be a label in `known`, or LABEL=NAME."""
-    sections: dict[str, Any] = {}
-    if isinstance(listed, Mapping):
-        sections = {str(label): section for label, section in listed.items()}
-    elif isinstance(listed, str | list | tuple):
-        names = [str(name).strip() for name in (listed.split(",") if isinstance(listed, str) else listed)]
-        for position, name in enumerate(names):
-            label, _, objective = ("", "", name) if name in known else name.rpartition("=")
-            section = {"objective.name": objective, **known.get(objective, {})}
-            if repeats := names[:position].count(name):  # the same again under other seeds, to show the noise
-                label = f"{label or objective} ({repeats + 1})"
-                section["seed"] = (seed if isinstance(seed, int) else 0) + repeats * seeds
-            if (label or objective) in sections:
-                raise InputError(f"The label {label or objective!r} is given to two objectives. Rename one.")
-            sections[label or objective] = section
-    else:
-        raise InputError(f"compare.objectives must list names, or map labels to settings, not {listed!r}.")
-    for label, section in sections.items():
-        if not isinstance(section, Mapping | str | None):
-            raise InputError(f"compare.objectives.{label} must be an objective's name, or settings, not {section!r}.")
-        sections[label] = {"objective": section} if isinstance(section, str) else dict(section or {})
-    return sections
+def _objective(label: str, section: Point, code: Mapping[str, Given]) -> Given:
+    name = dotted(section).get("objective.name", label)
+    if given := code.get(label) or code.get(label.rpartition(" (")[0] if is_own(name) else ""):  # or a repeat of it
+        return given
+    if is_own(name):
+        raise InputError(
+            f"The objective {name} is your own code, which a study never makes us load. If you trust it, list it with "
+            f"the others: --objectives …,{label}={name} (objectives= in Python)."
+        )
+    return objective_class(name)
 
 
 def _entry(
-    label: str, section: Point, base: Mapping[str, Any], for_all: Point, common: list[Point], grid: grids.Grid
+    label: str,
+    section: Point,
+    base: Mapping[str, Any],
+    for_all: Point,
+    common: list[Point],
+    grid: grids.Grid,
+    given: Given,
 ) -> Entry:
     own, points = dotted(section), grids.points(grid)
     grids.check_fair(own, label=label, in_grid=False)
@@ -170,17 +187,17 @@ def _entry(
         raise InputError(f"{both[0]} is in the shared grid and in that of {label}. Keep it in one of them.")
     grids.check_size(len(common) * len(points))
     name = own.get("objective.name", label)
-    check_choice("objective", name, OBJECTIVES)
+    options = option_names(class_of(given))
     # A recipe's own objective keeps its options. The others take from it only what all objectives have.
     objective = merged({"objective": base or {"name": DEFAULT_OBJECTIVE}}, {"objective": {"name": name}})["objective"]
-    objective |= {key: value for key, value in for_all.items() if key in option_names(name)}
+    objective |= {key: value for key, value in for_all.items() if key in options}
     # A guided start is worth about as much as the gaps that are looked for, so all get it or none does.
-    if base.get("attack_maximises") in ("term", "guided") and OBJECTIVES[name].attack_maximises == "term":
+    if base.get("attack_maximises") in ("term", "guided") and class_of(given).attack_maximises == "term":
         objective.setdefault("attack_maximises", base["attack_maximises"])
     for key in varied_for_all:
-        if key.startswith("objective.") and key.removeprefix("objective.") not in option_names(name):
+        if key.startswith("objective.") and key.removeprefix("objective.") not in options:
             raise InputError(f"{label} has no {key}. Give each objective its own grid, as in --grid LABEL:{key}=A,B.")
-    return Entry(label, flattened({"objective": objective}) | own, points)
+    return Entry(label, flattened({"objective": objective}) | own, points, given)
 
 
 def _refuse_code(grid: grids.Grid) -> None:

@@ -1,65 +1,43 @@
 """A run's configuration: its sections, and how recipes, files and options combine into one."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import fields
 from os import PathLike
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
 from ironmargin.config import recipes
-from ironmargin.data import Data, DataConfig
-from ironmargin.errors import InputError, check_choice
+from ironmargin.config.threat import ThreatConfig, inherited, normalised
+from ironmargin.data import DataConfig
+from ironmargin.errors import InputError
 from ironmargin.evaluation import EvaluationConfig
 from ironmargin.models import ModelConfig
-from ironmargin.objectives import Objective, option_names
+from ironmargin.objectives import Objective, check_options, objective_class
 from ironmargin.runs.yaml_files import parse_yaml, read_yaml
-from ironmargin.settings import Number, Settings, parse_number, validated
-from ironmargin.threats import Threat, make_threat
+from ironmargin.settings import Settings, flattened, parse_number, plain, validated
 from ironmargin.training.config import TrainingConfig
 
 DEFAULT_OBJECTIVE = "adv-comp-sum"
 
 ConfigSource = str | PathLike[str] | Mapping[str, Any] | None
 
+PATH_KEYS = ("data.source", "model.weights", "training.extra_data", "training.teacher")
+
 # `data: digits` stands for `data: {source: digits}`.
-_MAIN_KEYS = {"data": "source", "model": "spec", "objective": "name"}
+_MAIN_KEYS = {"data": "source", "model": "spec", "objective": "name", "threat": "spec"}
 
 
-def _plain(value: Any) -> Any:
-    """NumPy and torch values as the numbers and lists that a configuration can store."""
-    if isinstance(value, list | tuple):
-        return [_plain(member) for member in value]
-    return value.tolist() if hasattr(value, "tolist") else value
+def is_own(objective: object) -> bool:
+    """Whether this names a user's objective, such as "my.py:Mine", and not a built-in one."""
+    return isinstance(objective, str) and (":" in objective or objective.endswith(".py"))
 
 
-class ThreatConfig(Settings):
-    """The `threat` section. The data supplies what is left out: its usual radius, its bounds and its scale."""
-
-    norm: str | None = None
-    eps: Number | None = Field(default=None, ge=0)
-    bounds: Literal["data", "none"] | tuple[Any, Any] = "data"
-
-    @field_validator("bounds", mode="before")
-    @classmethod
-    def _null_is_none(cls, value: Any) -> Any:
-        return "none" if value is None else _plain(value)
-
-    def build(self, data: Data) -> Threat:
-        bounds = {"data": data.bounds, "none": None}[self.bounds] if isinstance(self.bounds, str) else self.bounds
-        threat = make_threat(self.norm or "linf", 0, bounds=bounds, scale=data.scale)
-        eps = data.usual_radius(threat.name) if self.eps is None else self.eps
-        if eps is None:
-            example = {
-                "image": "8/255 for natural images under ℓ∞",
-                "table": "0.1, in standard deviations of each column",
-            }
-            hint = f", such as {example[data.kind]}" if data.kind in example else ", in the units of the inputs"
-            raise InputError(f"{data.name} has no usual {threat.name} radius. Give one with --eps{hint}.")
-        threat = threat.with_eps(eps)
-        threat.check_radius()
-        return threat
+def short_name(objective: str) -> str:
+    """For a label or a folder: "Mine" of "my.py:Mine"."""
+    return objective.rpartition(":")[2]
 
 
 class ValidationConfig(Settings):
@@ -87,21 +65,30 @@ class Config(Settings):
     @field_validator("objective")
     @classmethod
     def _known_options(cls, section: dict[str, Any]) -> dict[str, Any]:
-        options = {key: _plain(value) for key, value in section.items() if key != "name" and value is not None}
         name = section.get("name", DEFAULT_OBJECTIVE)
+        if not isinstance(name, str):
+            raise ValueError("name must be text. Give a class or an instance beside the configuration, as objective=.")
+        options = {key: plain(value) for key, value in section.items() if key != "name"}
+        if is_own(name):  # its options are checked once its class is there
+            options = {key: value for key, value in options.items() if value is not None or key not in _common()}
+        else:
+            options = {key: value for key, value in options.items() if value is not None}
+            check_options({"name": name, **options}, objective_class(name))
         for key, value in options.items():
-            check_choice(f"option of {name}", key, option_names(name))
             if callable(value):
-                raise ValueError(f"{key} is a function, which a run cannot record. Use it in your own training loop.")
-            if isinstance(value, str) and value.isdigit():
-                options[key] = int(value)
-            elif isinstance(value, str) and not value[:1].isalpha():  # a fraction, or a number in quotes
-                options[key] = parse_number(value)
-        option_names(name)
+                raise ValueError(f"{key} is a function, which a run cannot record. Give an instance, as objective=.")
+            if isinstance(value, str) and ("/" in value or key in _common() or not is_own(name)):
+                with suppress(InputError):  # a fraction, or a number in quotes
+                    options[key] = int(value) if value.isdigit() else parse_number(value)
         return {"name": name, **options}
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude=set() if self.about else {"about"})
+
+
+def _common() -> set[str]:
+    """The options that all objectives have."""
+    return {field.name for field in fields(Objective)}
 
 
 def read_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -156,20 +143,18 @@ def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
             value = {rest: value}
         elif section in _MAIN_KEYS and isinstance(value, str | PathLike):
             value = {_MAIN_KEYS[section]: str(value)}
+        elif section in ("objective", "threat") and hasattr(value, "__dataclass_fields__"):
+            raise InputError(f"A configuration holds names and numbers. Give your {section} beside it, as {section}=.")
         if isinstance(value, Mapping):
             earlier = result.get(section)
             value = {**(earlier if isinstance(earlier, dict) else {}), **value}
         if value is not None or section not in Config.model_fields:
             result[section] = value
+    if isinstance(result.get("threat"), dict):
+        result["threat"] = normalised(result["threat"])
+    if isinstance(objective := result.get("objective"), dict) and is_own(objective.get("name")):
+        objective["name"] = PurePath(objective["name"]).name  # the file is known by its content, wherever it lies
     return result
-
-
-def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `nested`: each setting under its dotted key."""
-    flat: dict[str, Any] = {}
-    for section, value in settings.items():
-        flat |= {f"{section}.{key}": v for key, v in value.items()} if isinstance(value, Mapping) else {section: value}
-    return flat
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -182,7 +167,9 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
             continue
         if section == "objective" and "name" in earlier and value.get("name", earlier["name"]) != earlier["name"]:
             # What the attack maximises is part of an objective's definition.
-            common = {field.name for field in fields(Objective)} - {"attack_maximises"}
+            common = _common() - {"attack_maximises"}
             earlier = {key: option for key, option in earlier.items() if key in common}
+        if section == "threat":
+            earlier = inherited(earlier, value)
         result[section] = {**earlier, **value}
     return result

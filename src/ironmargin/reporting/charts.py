@@ -209,12 +209,16 @@ def png(figure: Figure) -> bytes:
     return file.getvalue()
 
 
-def planes_png(results: Results) -> bytes | None:
+def plane_files(results: Results) -> dict[str, bytes]:
+    """The plots side by side, by file suffix."""
     if not (panels := planes(results)):
-        return None
-    with styled({"font.sans-serif": ["DejaVu Sans"]}):  # it comes with matplotlib, and has ℓ∞
+        return {}
+    # That font comes with matplotlib, and has ℓ∞. Publishers refuse the Type 3 fonts that a PDF gets by default.
+    with styled({"font.sans-serif": ["DejaVu Sans"], "pdf.fonttype": 42}):
         figure = Figure(figsize=(5.4 * len(panels), 4.8), layout="constrained")
         for axes, (title, draw) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
             draw(axes, results)
             axes.set_title(one_line(f"{title}: {results.setting.data}, {results.setting.threat}"), loc="left", size=11)
-        return png(figure)
+        pdf = io.BytesIO()
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None, "Creator": None, "Producer": None})
+        return {".png": png(figure), ".pdf": pdf.getvalue()}

@@ -10,7 +10,7 @@ from ironmargin.reporting.tables import as_csv, as_latex, as_markdown, markdown_
 from ironmargin.runs.files import write_bytes, write_text
 from ironmargin.runs.yaml_files import dump_yaml
 
-FILES = ("report.html", "results.csv", "trials.csv", "results.md", "results.tex", "comparison.png")
+FILES = ("report.html", "results.csv", "trials.csv", "results.md", "results.tex", "comparison.png", "comparison.pdf")
 
 
 def comparison_page(results: Results) -> str:
@@ -33,16 +33,18 @@ def comparison_page(results: Results) -> str:
 
 def write_comparison(results: Results, folder: Path) -> Path:
     """Write `FILES`, and give the page's path."""
-    page, objectives, trials, markdown, latex, plot = (folder / name for name in FILES)
+    page, objectives, trials, markdown, latex, *plots = (folder / name for name in FILES)
     paragraphs = [f"{markdown_text(content.finding(results))}\n", *map(as_markdown, content.tables(results))]
     paragraphs += [f"Warning for {markdown_text(caution)}\n" for caution in content.cautions(results)]
     write_text(markdown, "\n".join(paragraphs))
     write_text(latex, as_latex(content.main_table(results)))
     write_text(objectives, as_csv(content.objective_records(results)))
     write_text(trials, as_csv(content.trial_records(results)))
-    if picture := charts.planes_png(results):
-        write_bytes(plot, picture)
-    else:
-        plot.unlink(missing_ok=True)  # an earlier one would show another study
+    pictures = charts.plane_files(results)
+    for plot in plots:
+        if pictures:
+            write_bytes(plot, pictures[plot.suffix])
+        else:
+            plot.unlink(missing_ok=True)  # an earlier one would show another study
     write_text(page, comparison_page(results))
     return page

@@ -1,11 +1,12 @@
 """A comparison's tables and sentences, which the terminal, the page, Markdown and LaTeX share."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from ironmargin.formatting import PROTOCOLS, SPLITS, counted, duration, percent, settings_text
 from ironmargin.reporting.results import Gap, Results, Row, Spread, Trial
-from ironmargin.reporting.tables import Table
+from ironmargin.reporting.tables import Table, as_text, one_line
 
 _SPREADS = ("clean", "pgd40", "robust", "balanced_robust")
 _CHOICES = {
@@ -52,7 +53,7 @@ def main_table(results: Results) -> Table:
     caption = (
         f"Accuracy in % on {examples}{SPLITS[setting.split]} examples of {setting.data} under {setting.threat}: "
         f"{seeds}. Model {' or '.join(setting.models)}, {' or '.join(map(str, setting.epochs))} "
-        f"epoch{'s' * (setting.epochs != [1])}."
+        f"{'epoch' if setting.epochs == [1] else 'epochs'}."
     )
     if setting.split == "validation":
         caption += " These examples also serve for tuning and for choosing checkpoints, which flatters the figures."
@@ -60,9 +61,9 @@ def main_table(results: Results) -> Table:
         [
             row.label,
             _spread(row.clean),
-            _spread(row.pgd40) * (setting.protocol != "pgd40"),
+            "" if setting.protocol == "pgd40" else _spread(row.pgd40),
             _spread(row.robust),
-            _spread(row.balanced_robust) * setting.imbalanced,
+            _spread(row.balanced_robust) if setting.imbalanced else "",
             "" if row.seconds is None else duration(row.seconds),
             settings_text(row.chosen or {}),
             _remark(row, setting.seeds),
@@ -124,7 +125,7 @@ def trials_table(results: Results) -> Table | None:
             settings_text(trial.settings),
             _points(trial.clean_accuracy),
             _points(trial.robust_accuracy),
-            _points(trial.balanced_robust_accuracy) * setting.imbalanced,
+            _points(trial.balanced_robust_accuracy) if setting.imbalanced else "",
             _trial_remark(trial, row),
         ]
         for row in results.objectives
@@ -189,6 +190,19 @@ def cautions(results: Results) -> list[str]:
         for warning in row.warnings:
             labels.setdefault(warning, []).append(row.label)
     return [f"{', '.join(concerned)}: {warning}" for warning, concerned in labels.items()]
+
+
+def summary_text(results: Results) -> str:
+    """All but the trials, for a terminal."""
+
+    def paragraph(text: str) -> str:
+        return textwrap.fill(one_line(text), 100, break_on_hyphens=False)
+
+    parts = []
+    for table in filter(None, (main_table(results), gaps_table(results), confirmation_table(results))):
+        parts += [paragraph(table.caption), as_text(table)]
+    parts += [paragraph(f"Warning for {sentence}") for sentence in cautions(results)]
+    return "\n\n".join([*parts, paragraph(finding(results))])
 
 
 def objective_records(results: Results) -> Iterator[list[Any]]:

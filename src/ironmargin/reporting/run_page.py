@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ironmargin import theory
 from ironmargin.errors import InputError
 from ironmargin.formatting import SPLITS, counted, duration, last_part
+from ironmargin.objectives.declared import declared
 from ironmargin.reporting import charts
 from ironmargin.reporting.examples import read_examples
 from ironmargin.reporting.page import render
 from ironmargin.runs.directory import Manifest, RunDirectory
 from ironmargin.runs.files import read_json
 from ironmargin.runs.yaml_files import dump_yaml
+from ironmargin.runtime.user_code import names_code
 from ironmargin.settings import format_radius
 
 EVALUATION_FORMAT_VERSION = 1  # the newest that this page can show
@@ -70,10 +71,9 @@ def run_page(directory: RunDirectory) -> str:
         lead = max(found, key=lambda folder: found[folder]["examples"], default=None)
     evaluation = found.pop(lead) if lead else None
 
-    options = {key: value for key, value in config["objective"].items() if key != "name"}
     kept = [epoch["epoch"] for epoch in epochs if epoch["best"]]
     run = {
-        "guarantee": theory.guarantee(config["objective"]["name"], n_classes=len(manifest.class_names), **options),
+        "guarantee": declared(config["objective"], manifest).guarantee,
         "objective": manifest.objective,
         "epochs_done": len(epochs),
         "epochs": config["training"]["epochs"],
@@ -146,8 +146,12 @@ def _run_facts(config: Record, manifest: Manifest, epochs: list[dict[str, Any]])
     training, objective = config["training"], config["objective"]
     shape = "×".join(map(str, manifest.input_shape))
     yield "Data", f"{last_part(config['data']['source'])}: {len(manifest.class_names):,} classes, shape {shape}"
-    attack = f", trained against {counted(objective['attack_steps'], 'attack step')}"
-    yield "Objective", manifest.objective + attack * (objective["name"] != "standard")
+    attack = ""
+    if declared(objective, manifest).is_adversarial and objective.get("attack_steps"):
+        attack = f", trained against {counted(objective['attack_steps'], 'attack step')}"
+    if manifest.own_objective:
+        attack += f". It is {objective['name']}, with the hash {manifest.own_objective.sha256[:12]}."
+    yield "Objective", manifest.objective + attack
     length = f"stopped after {len(epochs)} of " * (len(epochs) < training["epochs"])
     length += counted(training["epochs"], "epoch")
     yield (
@@ -176,10 +180,20 @@ def _evaluation_facts(evaluation: Record) -> Iterator[tuple[str, str]]:
 
 
 def _repeating_command(directory: RunDirectory, config: Record) -> str:
-    spec, path = config["model"]["spec"], str(directory.config)
-    given = [name for name, source in (("model", spec), ("data", config["data"]["source"])) if source == "python"]
-    in_a_file = ".py:" in spec  # which a configuration is never trusted to name
-    if given:
-        arguments = [repr(path), *[f"model={spec!r}"] * in_a_file, *(f"{name}={name}" for name in given)]
+    """A configuration is never trusted to name code, so the command names it again."""
+    spec, objective, threat = config["model"]["spec"], config["objective"]["name"], config["threat"]
+    code = [(name, text) for name, text in (("model", spec), ("objective", objective)) if names_code(text)]
+    if any(map(names_code, threats := threat.get("spec") or ())):
+        code += [("threat", text) for text in threats]
+    from_python = {
+        "model": spec == "python",
+        "data": config["data"]["source"] == "python",
+        "objective": ":" in objective and not names_code(objective),
+        "threat": "code" in (threat.get("record") or ()),
+    }
+    if given := [f"{name}={name}" for name, needed in from_python.items() if needed]:
+        named = dict(code) | ({"threat": threats} if "threat" in dict(code) else {})
+        arguments = [repr(str(directory.config)), *(f"{name}={text!r}" for name, text in named.items()), *given]
         return f"im.train({', '.join(arguments)})"
-    return shlex.join(["ironmargin", "train", path, *["--model", spec] * in_a_file])
+    flags = [part for name, text in code for part in (f"--{name}", text)]
+    return shlex.join(["ironmargin", "train", str(directory.config), *flags])

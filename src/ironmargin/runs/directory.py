@@ -7,9 +7,18 @@ from typing import Any
 
 from ironmargin.errors import InputError
 from ironmargin.runs.files import read_json, read_json_lines, read_yaml, write_json, write_text, write_yaml
+from ironmargin.runs.saved_config import contradiction, difference
 from ironmargin.settings import Settings, validated
 
 FORMAT_VERSION = 1
+
+
+class OwnObjective(Settings):
+    """What a run keeps of a user's objective, so that it opens without the code."""
+
+    sha256: str  # of its source, and of the options that the configuration cannot hold
+    is_adversarial: bool
+    guarantee: dict[str, Any]
 
 
 class Manifest(Settings):
@@ -27,8 +36,11 @@ class Manifest(Settings):
     extra_fingerprint: str | None = None
     threat: dict[str, Any]
     objective: str
+    own_objective: OwnObjective | None = None
+    teacher_fingerprint: str | None = None
     hardware: str
     changes: list[dict[str, Any]] = []  # noqa: RUF012 (pydantic copies defaults)
+    config: dict[str, Any] | None = None  # a copy of config.yaml, to tell whether that is still whole
 
 
 @dataclass(frozen=True)
@@ -71,6 +83,9 @@ class RunDirectory:
     def last(self) -> Path:
         return self.path / "last.safetensors"
 
+    def weights_of(self, epoch: int) -> Path:
+        return self.path / f"epoch-{epoch:03d}.safetensors"
+
     @property
     def checkpoint(self) -> Path:
         return self.path / "checkpoints" / "state.safetensors"
@@ -92,10 +107,33 @@ class RunDirectory:
         return self.path / "report.html"
 
     def read_config(self) -> dict[str, Any]:
-        config = read_yaml(self.config)
-        if not isinstance(config, dict):
-            raise InputError(f"{self.config} is damaged: it holds no settings. Restore it from a copy.")
-        return config
+        """The run's settings. A config.yaml that was cut short or edited is refused, since it records another run."""
+        manifest = self.read_manifest()
+        try:
+            found = read_yaml(self.config)
+        except InputError as error:
+            problem: str | None = f"it cannot be read ({str(error).rpartition('. ')[0]})"
+        else:
+            problem = self._config_problem(found, manifest)
+        if problem:
+            copy = 'the copy under "config" in manifest.json' if manifest.config else "a copy"
+            raise InputError(
+                f"{self.config} is damaged or was edited: {problem}. Restore it from {copy}. To change a setting, give "
+                "it as an option, or train a new run from an edited copy of the file."
+            )
+        return manifest.config or found
+
+    def _config_problem(self, found: Any, manifest: Manifest) -> str | None:
+        if not isinstance(found, dict):
+            return "it holds no settings"
+        if manifest.config:
+            return difference(found, manifest.config, manifest.changes)
+        facts = {f"threat.{key}": manifest.threat[key] for key in ("norm", "eps")}
+        facts["validation.examples"] = manifest.split["held_out"]
+        epochs = self.read_metrics()
+        if epochs and self.final_evaluation.exists():  # it starts when the last epoch has ended
+            facts["training.epochs"] = len(epochs)
+        return contradiction(found, facts, len(epochs))
 
     def read_manifest(self) -> Manifest:
         record = read_json(self.manifest)
@@ -113,9 +151,11 @@ class RunDirectory:
         return read_json_lines(self.metrics) if self.metrics.exists() else []
 
     def describe(self, config: dict[str, Any], manifest: Manifest) -> None:
-        """Write what defines the run. The manifest goes last, since it is what marks a folder as a run."""
+        """Write what defines the run. Whenever this is killed, the two files can still be read together."""
+        if manifest.config is None:
+            write_yaml(self.config, config)
+        write_json(self.manifest, manifest.model_copy(update={"config": config}).model_dump(mode="json"))
         write_yaml(self.config, config)
-        write_json(self.manifest, manifest.model_dump(mode="json"))
 
     def write_metrics(self, epochs: list[dict[str, Any]]) -> None:
         write_text(self.metrics, "".join(json.dumps(epoch) + "\n" for epoch in epochs))

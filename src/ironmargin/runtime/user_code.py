@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from ironmargin.errors import InputError, unknown_name
 
-# The text of each file as it ran, by module name. Another process repeats them with `execute`.
+# The text of each file as it ran, by module name. Another process repeats them with `remember`.
 SOURCES: dict[str, tuple[Path, bytes]] = {}
 
 
@@ -50,12 +50,16 @@ def load(spec: str, kind: str) -> Any:
     # A private name, so that a file called "random.py" displaces no module of that name.
     key = f"_ironmargin_file_{_sha256(bytes(path) + source)[:16]}"
     if key not in SOURCES:
-        execute(key, path, source)
-        SOURCES[key] = path, source
+        remember(key, path, source)
     module = sys.modules[key]
     if not hasattr(module, name):
         raise unknown_name(f"{kind} in {path.name}", name, defined_in(module))
     return getattr(module, name)
+
+
+def remember(key: str, path: Path, source: bytes) -> None:
+    execute(key, path, source)
+    SOURCES[key] = path, source
 
 
 def execute(name: str, path: Path, source: bytes) -> ModuleType:

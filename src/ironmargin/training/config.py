@@ -42,11 +42,14 @@ class TrainingConfig(Settings):
     awp: Number = Field(default=0.0, ge=0)
     awp_start: Number = Field(default=0.1, ge=0, lt=1)
 
+    teacher: str | None = None
+
     batch_norm_momentum: Number | None = Field(default=None, gt=0, le=1)
     sync_batch_norm: bool = False
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     compile: bool | None = None
     checkpoint_minutes: Number = Field(default=10.0, ge=0)
+    keep_every: int | None = Field(default=None, ge=1)
     tensorboard: bool = False
 
     @field_validator("augment", mode="before")
@@ -58,7 +61,7 @@ class TrainingConfig(Settings):
             check_choice("augmentation", name, AUGMENTATIONS)
         return value
 
-    @field_validator("extra_data", mode="before")
+    @field_validator("extra_data", "teacher", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         return fspath(value) if isinstance(value, PathLike) else value

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,16 +16,15 @@ from ironmargin.errors import DivergenceError, InputError, IronmarginWarning
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import write_tensors
 from ironmargin.runtime import console
-from ironmargin.runtime.guards import rewinding_randomness
+from ironmargin.runtime.guards import attacking, rewinding_randomness
 from ironmargin.runtime.signals import deferred_signals, stop_for
 from ironmargin.runtime.world import World
 from ironmargin.training import epochs
 from ironmargin.training.averaging import learned_tensors
 from ironmargin.training.batches import Batches
+from ironmargin.training.callbacks import Callback, takes_model
 from ironmargin.training.checkpoint import Progress, load_checkpoint, save_checkpoint
 from ironmargin.training.step import FIGURES, Stepper
-
-Callback = Callable[[dict[str, Any]], object]
 
 # Reading the sums back makes the host wait for an accelerator, so there it happens only this often.
 _ACCELERATOR_STEPS_BETWEEN_READS = 16
@@ -133,8 +133,12 @@ class Loop:
                 epoch |= validation.figures
                 if progress.best_rank is None or validation.rank >= progress.best_rank:
                     epoch["best"], progress.best_rank = True, validation.rank
-                    self.world.on_writer(lambda: write_tensors(self.directory.best, self._model.state_dict()))
+                    self._write_weights(self.directory.best)
             self._notice_collapse(validation.collapsed)
+
+        if (every := self._schedule.config.keep_every) and number % every == 0:
+            with self._final_weights():
+                self._write_weights(self.directory.weights_of(number))
 
         history = [*progress.history, epoch]
         epoch["next_attack_steps"] = self._schedule.next_attack_steps(history)
@@ -144,8 +148,16 @@ class Loop:
             self._say(epochs.describe_epoch(epoch, self._epochs))
         if epoch["next_attack_steps"] != epoch["attack_steps"]:
             self._warn(epochs.describe_overfitting(epoch, self._epochs))
-        for callback in self.callbacks if self.world.is_writer else ():
-            callback(dict(epoch))
+        for callback in self.callbacks:
+            if takes_model(callback):
+                with self._final_weights(), attacking(self._model):  # in eval mode, and handed back as it came
+                    if self.world.is_writer:
+                        callback(dict(epoch), self._model)
+            elif self.world.is_writer:
+                callback(dict(epoch))
+
+    def _write_weights(self, path: Path) -> None:
+        self.world.on_writer(lambda: write_tensors(path, self._model.state_dict()))
 
     @contextmanager
     def _final_weights(self) -> Iterator[None]:
@@ -161,8 +173,9 @@ class Loop:
         if progress.step:
             self._check_weights()
             with self._final_weights():
-                for path in [directory.last] + [directory.best] * (progress.best_rank is None):
-                    self.world.on_writer(lambda path=path: write_tensors(path, self._model.state_dict()))  # type: ignore[misc]
+                self._write_weights(directory.last)
+                if progress.best_rank is None:
+                    self._write_weights(directory.best)
         self.world.on_writer(lambda: save_checkpoint(directory.checkpoint, self.stepper, progress))
         self.world.on_writer(lambda: directory.write_metrics(progress.history))
         self._saved_at, self._saved_step = time.monotonic(), progress.step
@@ -174,11 +187,15 @@ class Loop:
 
     def _divergence(self) -> DivergenceError:
         config, objective = self._schedule.config, self._schedule.objective
-        cures = [f"training.lr={(config.lr or 0) / 4:g}"]
-        cures += [f"training.muon_lr={config.muon_lr / 4:g}"] * (config.optimizer == "muon")
-        cures += ["training.clip_norm=1"] * (not 0 < config.clip_norm <= 1)
-        afresh = ["objective.scores=softmax"] * (getattr(objective, "scores", None) == "logits")
-        afresh += ["training.warmup=0.1"] * (config.warmup < 0.1)
+        cures, afresh = [f"training.lr={(config.lr or 0) / 4:g}"], []
+        if config.optimizer == "muon":
+            cures.append(f"training.muon_lr={config.muon_lr / 4:g}")
+        if not 0 < config.clip_norm <= 1:
+            cures.append("training.clip_norm=1")
+        if getattr(objective, "scores", None) == "logits":
+            afresh.append("objective.scores=softmax")
+        if config.warmup < 0.1:
+            afresh.append("training.warmup=0.1")
         return DivergenceError(
             f"Training diverged: the loss or a weight was not finite by step {self.progress.step:,}. The checkpoint of "
             f"step {self._saved_step:,} is kept. Continue from it with: {self.resume_command}\n"

@@ -71,6 +71,21 @@ class Stepper:
         """The objective, told of the run as it stands before this step."""
         return objective.with_state(progress=min(1, step / self.schedule.total_steps), average=self._averaged)
 
+    def try_out(self, batch: Batch) -> None:
+        """Compute the loss of one pass and leave no trace, so that a mistake in it shows before a run is written."""
+        part, device = next(iter(batch.split(self.placed.micro_batches))), self._world.device
+        objective, model = self.informed(self.schedule.objective, 0), self.placed.model
+        with side_pass(model), rewinding_randomness(device):
+            x_adv = objective.perturb(model, part.x, part.y, generator=torch.Generator(device).manual_seed(0))
+            terms = objective.training_terms(model, part.x, part.y, x_adv)
+        if {terms.clean.shape, terms.adversarial.shape} != {(len(part.x),)}:
+            raise InputError(
+                f"{objective} must give both terms one value for each example, of shape [{len(part.x)}], not "
+                f"{list(terms.clean.shape)} and {list(terms.adversarial.shape)}."
+            )
+        if not terms.total.requires_grad:
+            raise InputError(f"No gradient reaches the weights from {objective}. Remove detach() and no_grad() there.")
+
     def _accumulate_gradients(self, step: int, batch: Batch, objective: Objective) -> Tensor:
         device, rank, parallel = self._world.device, self._world.rank, self.placed.parallel
         generator = torch.Generator(device).manual_seed(derived_seed(self._seed, Purpose.ATTACK, step, rank))
@@ -83,11 +98,6 @@ class Stepper:
         def loss_of(part: Batch, x: Tensor, x_adv: Tensor) -> tuple[Tensor, Terms]:
             with torch.autocast(device.type, torch.bfloat16, enabled=self.placed.bfloat16):
                 terms = objective.training_terms(parallel, x, part.y, x_adv)
-            if {terms.clean.shape, terms.adversarial.shape} != {(len(x),)}:
-                raise InputError(
-                    f"{objective} must give both terms one value for each example, of shape [{len(x)}], not "
-                    f"{list(terms.clean.shape)} and {list(terms.adversarial.shape)}."
-                )
             # Processes' gradients are averaged, and their shares of the batch may differ by one.
             return (terms.total * part.weights).sum() * (self._world.size / (self._config.batch_size or 1)), terms
 

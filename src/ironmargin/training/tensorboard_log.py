@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ironmargin.errors import require
-from ironmargin.training.loop import Callback
+from ironmargin.training.callbacks import Callback
 
 
 def tensorboard_callback(folder: Path) -> Callback:

@@ -12,25 +12,26 @@ from ironmargin.workflows.plan import Plan
 
 def banner(plan: Plan, path: Path, world: World, changes: Mapping[str, Any], *, bfloat16: bool) -> str:
     data, objective, training = plan.data, plan.objective, plan.config.training
-    steps = counted(objective.attack_steps, f"{objective.attack_rule} step")
+    steps = counted(objective.attack_steps, f"{objective.attack_rule} step" if plan.threat.can_project else "draw")
     attack = f"{steps}, attack_maximises={objective.attack_maximises}"
     epochs = counted(training.epochs or 0, "epoch")
     rates = f"{training.optimizer} at {training.lr:g}"
     if training.optimizer == "muon":
         rates = f"muon at {training.muon_lr:g} with sgd at {training.lr:g}"
+    threat = f"{plan.threat}, in standard deviations of each column" if data.kind == "table" else str(plan.threat)
+    balance = "" if training.balance == "none" else f", classes balanced by {training.balance}"
+    processes = f" in {world.size} processes" if world.size > 1 else ""
     rows = {
         "Data": f"{data.name}: {len(plan.train):,} examples and {len(plan.held_out or ()):,} held out, "
         f"{len(data.class_names)} classes, shape {'×'.join(map(str, data.input_shape))}",
-        "Threat": f"{plan.threat}" + ", in standard deviations of each column" * (data.kind == "table"),
+        "Threat": threat,
         "Objective": str(objective),
         "Attack": attack if objective.is_adversarial else "",
+        "Teacher": training.teacher,
         "Model": f"{plan.config.model.spec}, {sum(weight.numel() for weight in plan.model.parameters()):,} parameters",
         "Training": f"{epochs}, batch {training.batch_size}, {rates}, "
-        f"augmentation: {', '.join(training.augment or ()) or 'none'}"
-        + f", classes balanced by {training.balance}"
-        * (training.balance != "none"),
-        "Device": f"{describe_hardware(world.device)}; training in {'bfloat16' if bfloat16 else 'float32'}"
-        + f" in {world.size} processes" * (world.size > 1),
+        f"augmentation: {', '.join(training.augment or ()) or 'none'}{balance}",
+        "Device": f"{describe_hardware(world.device)}; training in {'bfloat16' if bfloat16 else 'float32'}{processes}",
         "Run": str(path),
         "Changed": "; ".join(f"{key} from {old} to {new}" for key, (old, new) in changes.items()),
     }

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ironmargin.config.code import with_code
 from ironmargin.config.settings import flattened, parse_config
 from ironmargin.errors import InputError
 from ironmargin.runs.directory import RunDirectory
@@ -44,14 +45,17 @@ class Estimate:
     activation_bytes: int
 
 
-def dry_run(settings: Mapping[str, Any], resume: Path | None = None) -> Estimate:
+def dry_run(
+    settings: Mapping[str, Any], resume: Path | None = None, objective: str | None = None, threat: Sequence[str] = ()
+) -> Estimate:
+    settings, loaded, named = with_code(settings, objective, threat)
     if resume is not None and RunDirectory.holds_run(resume):
         config = resumed_config(RunDirectory.open(resume), settings)[0]
     elif "data.source" in flattened(settings):
         config = parse_config(settings)
     else:
         raise InputError("Say what to train on: --data digits, another name, or a path.")
-    plan, world = make_plan(config), World(device=resolve_device(config.device))
+    plan, world = make_plan(config, objective=loaded, threat=named), World(device=resolve_device(config.device))
     if config.evaluation.split != "none":
         check_protocol(config.evaluation, plan.threat, plan.data)
     training = plan.config.training

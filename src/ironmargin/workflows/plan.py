@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,20 +12,31 @@ from torch import nn
 
 from ironmargin import __version__
 from ironmargin.config import defaults
+from ironmargin.config.objective import Given, build_objective, class_of, own_record, recorded_options
 from ironmargin.config.settings import Config
 from ironmargin.data import Data, Split, load_data, load_extra
 from ironmargin.data.split import as_inputs
 from ironmargin.errors import InputError, IronmarginWarning
-from ironmargin.models import ARCHITECTURE_VERSION, Built, build_model, default_spec, head_parameters, restore_model
-from ironmargin.objectives import OBJECTIVES, Objective, make_objective, option_names
-from ironmargin.runs.directory import Manifest
+from ironmargin.models import (
+    ARCHITECTURE_VERSION,
+    Built,
+    ModelConfig,
+    build_model,
+    default_spec,
+    head_parameters,
+    restore_model,
+)
+from ironmargin.objectives import Objective, check_options, has_own_constructor, objective_class
+from ironmargin.runs.directory import Manifest, OwnObjective, RunDirectory
 from ironmargin.runtime.devices import describe_hardware
+from ironmargin.runtime.fingerprints import weights_digest
 from ironmargin.runtime.world import World
 from ironmargin.threats import Threat
 from ironmargin.training.batches import Batches
 from ironmargin.training.placement import placed
 from ironmargin.training.schedule import Schedule
 from ironmargin.training.step import Stepper
+from ironmargin.workflows.load import open_run
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class Plan:
     objective: Objective
     model: nn.Module
     notes: tuple[str, ...]
+    own_objective: OwnObjective | None = None
 
     @contextmanager
     def ready(self, world: World) -> Iterator[tuple[Stepper, Batches]]:
@@ -49,6 +61,8 @@ class Plan:
         assert training.epochs is not None
         batches = Batches(self.train, len(self.data.class_names), training, seed=seed, world=world, extra=self.extra)
         schedule = Schedule(self.objective, training, training.epochs * batches.steps_per_epoch)
+        if isinstance(teacher := self.objective._state.teacher, nn.Module):
+            teacher.to(world.device)
         head = head_parameters(self.model, self.data.input_shape)
         with placed(self.model, head, self.train.inputs([0, -1]), training, world) as on_device:
             yield Stepper(on_device, head, schedule, seed=seed, world=world), batches
@@ -66,18 +80,32 @@ class Plan:
             extra_fingerprint=None if self.extra is None else _fingerprint(self.extra),
             threat=self.threat.to_dict(),
             objective=str(self.objective),
-            hardware=describe_hardware(world.device) + f", {world.size} processes" * (world.size > 1),
+            own_objective=self.own_objective,
+            teacher_fingerprint=weights_digest(self.objective._state.teacher),
+            hardware=describe_hardware(world.device) + (f", {world.size} processes" if world.size > 1 else ""),
         )
 
 
 def make_plan(
-    config: Config, *, module: nn.Module | None = None, given: Any = None, trained: Path | None = None
+    config: Config,
+    *,
+    module: nn.Module | None = None,
+    given: Any = None,
+    trained: Path | None = None,
+    objective: Given | None = None,
+    threat: Threat | Sequence[str] | None = None,
 ) -> Plan:
-    """`module` and `given` are a model and data from Python. A run that continues gives weights that it `trained`."""
-    kind = OBJECTIVES[config.objective["name"]]
+    """`module`, `given` (data), `objective` and `threat` come from the call, since a configuration holds no code.
+
+    A run that continues gives the weights that it `trained`.
+    """
+    name = config.objective["name"]
+    objective = objective or objective_class(name)
+    kind = class_of(objective)
+    check_options(config.objective, kind)
     config = config if trained else defaults.declared_defaults(config, kind)
     data = load_data(config.data, given=given)
-    threat = config.threat.build(data)
+    threat = config.threat.build(data, threat)
     count = defaults.held_out_count(config.validation, data)
     if data.validation is None and count >= len(data.train):
         raise InputError(
@@ -87,13 +115,19 @@ def make_plan(
     held_out = held_out or None
     if held_out is None and (config.evaluation.split == "validation" or config.validation.select not in (None, "last")):
         raise InputError("No examples are held out, so none can be scored. Raise validation.examples.")
-    if config.threat.bounds != "data":
+    if config.threat.bounds != "data" or config.threat.record or config.threat.spec:
         for chunk in data.train.chunks():
             threat.check(as_inputs(chunk))
 
     n_classes = len(data.class_names)
-    section = config.objective if trained else defaults.attack_defaults(config.objective, kind, len(train))
-    objective = make_objective(section, threat)
+    is_settled = trained or isinstance(objective, Objective) or has_own_constructor(kind)
+    section = config.objective if is_settled else defaults.attack_defaults(config.objective, kind, len(train))
+    objective = build_objective(section, threat, objective)
+    options = section if has_own_constructor(kind) else _with_defaults(section, objective)
+    if config.training.teacher is not None:
+        objective = objective.with_state(teacher=_teacher(config.training.teacher, data))
+    if module is not None and objective._state.teacher is module:
+        raise InputError("The teacher is the model that is being trained. Give it copy.deepcopy(model).")
     two_class_form = getattr(objective, "binary", False) or getattr(objective, "form", None) == "binary"
     if two_class_form and n_classes != 2:
         raise InputError(f"{objective} is for two classes, and the data has {n_classes}. Choose another form.")
@@ -110,17 +144,33 @@ def make_plan(
     extra = None if training.extra_data is None else load_extra(training.extra_data, like=data)
     resolved = {
         "model": built.config,
-        "threat": config.threat.model_copy(update={"norm": threat.name, "eps": threat.eps}),
-        "objective": {"name": section["name"]}
-        | {key: getattr(objective, key) for key in option_names(section["name"])},
+        "threat": config.threat.resolved(threat),
+        "objective": {"name": name} | options,
         "training": training,
         "validation": defaults.validation_defaults(
             config.validation, training, objective, train.labels, len(held_out or ())
         ),
     }
-    return Plan(
-        config.model_copy(update=resolved), data, train, held_out, extra, threat, objective, built.model, built.notes
-    )
+    config, own = config.model_copy(update=resolved), own_record(objective, name, n_classes)
+    return Plan(config, data, train, held_out, extra, threat, objective, built.model, built.notes, own)
+
+
+def _with_defaults(section: dict[str, Any], objective: Objective) -> dict[str, Any]:
+    """In the constructor's order. What was given stays, even if the objective has since made a tensor of it."""
+    options = recorded_options(objective)
+    return options | {key: value for key, value in section.items() if key not in options}
+
+
+def _teacher(path: str, data: Data) -> nn.Module:
+    if ModelConfig(spec=RunDirectory.open(path).read_config()["model"]["spec"]).needs_users_code:
+        raise InputError(
+            f"The model of the teacher {path} is your own code, which a run never makes us load. In Python, give "
+            "objective=instance.with_state(teacher=im.load(RUN, model=...))."
+        )
+    run = open_run(path)
+    if (run.manifest.class_names, run.manifest.input_shape) != (list(data.class_names), list(data.input_shape)):
+        raise InputError(f"The teacher {path} has other classes or inputs than {data.name}. Choose a run on such data.")
+    return run.model
 
 
 def _built(config: Config, data: Data, examples: int, module: nn.Module | None, trained: Path | None) -> Built:

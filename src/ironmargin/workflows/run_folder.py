@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ironmargin.config.settings import short_name
 from ironmargin.errors import InputError
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import clear_partial_writes
@@ -22,7 +23,7 @@ def _unused(stem: Path) -> Path:
 
 def new_folder(plan: Plan) -> Path:
     stem = re.sub(r"[^\w-]+", "-", Path(plan.data.name).stem).strip("-") or "data"
-    return _unused(Path("runs", f"{stem}-{plan.config.objective['name']}"))
+    return _unused(Path("runs", f"{stem}-{short_name(plan.config.objective['name'])}"))
 
 
 def refuse_to_overwrite(directory: RunDirectory, config_text: str | None) -> None:
@@ -36,6 +37,7 @@ def refuse_to_overwrite(directory: RunDirectory, config_text: str | None) -> Non
         directory.checkpoint,
         directory.evaluation,
         directory.report,
+        *directory.path.glob("epoch-*.safetensors"),
     ]
     if config_text is not None and directory.config.exists() and directory.config.read_bytes() != config_text.encode():
         ours.append(directory.config)

@@ -1,6 +1,6 @@
 """The one way from a command's MODEL and options to a model with its examples and its threat."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import Field
 from torch import nn
 
-from ironmargin.config.settings import ThreatConfig, nested
+from ironmargin.config.settings import nested
+from ironmargin.config.threat import ThreatConfig, inherited
 from ironmargin.data import Data, DataConfig, Split, load_data
 from ironmargin.data.cache import digest_files
 from ironmargin.data.labels import listed
@@ -36,11 +37,13 @@ class Request(Settings):
     evaluation: EvaluationConfig = EvaluationConfig(radii=())
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: str = "auto"
+    named_threats: tuple[str, ...] = ()
 
 
-def parse_request(options: Mapping[str, Any]) -> Request:
-    """`options` has dotted keys, such as "threat.eps"."""
-    request = validated(Request, nested({"evaluation.radii": (), **options}))
+def parse_request(options: Mapping[str, Any], threats: Sequence[str] = ()) -> Request:
+    """`options` has dotted keys, such as "threat.eps". `threats` are the texts of --threat, whose files may run."""
+    named = {"threat.spec": list(threats)} if threats else {}
+    request = validated(Request, nested({"evaluation.radii": (), **options, **named, "named_threats": threats}))
     if request.evaluation.split == "none":
         raise InputError("Choose a split to evaluate: test or validation.")
     return request
@@ -62,11 +65,12 @@ class Subject:
     @cached_property
     def threat(self) -> Threat:
         """The run's threat, as far as the options do not change it. Only a command that needs one builds it."""
-        asked = self.request.threat
-        recorded = dict(self.run.config.get("threat", {})) if self.run else {}
-        if asked.norm and norm_order(asked.norm) != norm_order(recorded.get("norm") or "linf"):
+        recorded, asked = dict(self.run.config.get("threat", {})) if self.run else {}, _given(self.request.threat)
+        recorded = inherited(recorded, asked)
+        is_ball = not (recorded.get("spec") or recorded.get("record"))
+        if is_ball and "norm" in asked and norm_order(asked["norm"]) != norm_order(recorded.get("norm") or "linf"):
             recorded["eps"] = None  # a radius means nothing under another norm
-        return validated(ThreatConfig, recorded | _given(asked), prefix="threat").build(self.data)
+        return validated(ThreatConfig, recorded | asked, prefix="threat").build(self.data, self.request.named_threats)
 
     @property
     def about(self) -> dict[str, Any]:

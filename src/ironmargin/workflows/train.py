@@ -4,44 +4,48 @@ import shlex
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from ironmargin.config.settings import Config, ConfigSource, flattened, merged, nested, parse_config, read_config
+from ironmargin.config.code import with_code
+from ironmargin.config.settings import (
+    PATH_KEYS,
+    Config,
+    ConfigSource,
+    flattened,
+    is_own,
+    merged,
+    nested,
+    parse_config,
+    read_config,
+)
 from ironmargin.data.config import PYTHON_DATA
 from ironmargin.data.kinds.named import NAMED
 from ironmargin.errors import InputError, IronmarginWarning, require
 from ironmargin.models.config import PYTHON_SPEC
+from ironmargin.objectives import Objective
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import locked, read_tensors, write_json
 from ironmargin.runtime.console import say
+from ironmargin.runtime.user_code import names_code
 from ironmargin.runtime.world import World
-from ironmargin.training.loop import Callback, Loop
+from ironmargin.threats import Threat
+from ironmargin.training.callbacks import Callback
+from ironmargin.training.loop import Loop
 from ironmargin.training.tensorboard_log import tensorboard_callback
 from ironmargin.workflows.banner import banner
 from ironmargin.workflows.evaluate import check_protocol, evaluate_split
 from ironmargin.workflows.plan import Plan, make_plan
 from ironmargin.workflows.report import write_report
 from ironmargin.workflows.resume import resumed_config
+from ironmargin.workflows.run import Run
 from ironmargin.workflows.run_folder import describe_run, new_folder, refuse_to_overwrite
 from ironmargin.workflows.validation import validate
-
-
-@dataclass(frozen=True)
-class Run:
-    """A finished run: its folder, its best model in eval mode, and what `config.yaml`, `metrics.jsonl` and
-    `evaluation.json` hold. `evaluation` is None if the configuration skipped it."""
-
-    path: Path
-    model: nn.Module = field(repr=False)
-    config: dict[str, Any] = field(repr=False)
-    metrics: list[dict[str, Any]] = field(repr=False)
-    evaluation: dict[str, Any] | None = field(repr=False)
 
 
 def train(
@@ -54,16 +58,28 @@ def train(
     *,
     progress: bool = True,
     report: bool = True,
+    objective: str | type[Objective] | Objective | None = None,
+    threat: Threat | str | Sequence[str] | None = None,
 ) -> Run:
     """Train a classifier, choose its best checkpoint on held-out training data, and measure its robust accuracy.
 
-    config: a recipe's name, a YAML file, or a mapping such as {"data": "digits", "training.epochs": 5}.
-    model: a module, which is trained in place, or a spec such as "wrn-28-10".
-    data: a name or path; or `(x, y)`, a Dataset, or a mapping from "train", "validation" and "test" to those.
-    out: the run directory, by default a new one under `runs/`. An existing run is never overwritten.
-    resume: continue the run in `out`, or start it if there is none.
-    callbacks: functions that are called with each epoch's line of `metrics.jsonl`.
-    report: write `report.html` at the end.
+    Args:
+        config: A recipe's name, a YAML file, or a mapping such as {"data": "digits", "training.epochs": 5}.
+        model: A module, which is trained in place, or a spec such as "wrn-28-10".
+        data: A name or path; or `(x, y)`, a Dataset, or a mapping from "train", "validation" and "test" to those.
+        out: The run directory, by default a new one under `runs/`. An existing run is never overwritten.
+        resume: Continue the run in `out`, or start it if there is none.
+        callbacks: Functions `f(epoch)` or `f(epoch, model)`, called with each epoch's line of `metrics.jsonl`.
+        report: Write `report.html` at the end.
+        objective: A name, "file.py:Name" or a class, whose options are in the configuration; or an instance, whose
+            options and threat are then the run's.
+        threat: An instance, or what `--threat` takes, in place of the configuration's.
+
+    Returns:
+        The run, with its best model and its evaluation.
+
+    Example:
+        >>> run = train({"data": "digits", "objective.beta": 3}, objective="trades")  # doctest: +SKIP
     """
     module = model if isinstance(model, nn.Module) else None
     given = None if isinstance(data, str | PathLike) else data
@@ -71,7 +87,8 @@ def train(
         "model.spec": model if module is None else PYTHON_SPEC,
         "data.source": data if given is None else PYTHON_DATA,
     }
-    requested = _with_absolute_paths(read_config(config, {k: v for k, v in named.items() if v is not None}))
+    settings_given = read_config(config, {key: value for key, value in named.items() if value is not None})
+    requested, loaded, named_threat = with_code(_with_absolute_paths(settings_given), objective, threat)
     if callable(callbacks) or not all(map(callable, callbacks)):
         raise InputError("callbacks must be a list of functions, such as callbacks=[print].")
     if resume and out is None:
@@ -95,9 +112,11 @@ def train(
     with World.join(settings.device) as world, ExitStack() as stack:
         # A run that died before it saved any step starts over, from its starting weights.
         trained = wanted.last if resuming and wanted.last.exists() else None
-        plan = make_plan(settings, module=module, given=given, trained=trained)
+        plan = make_plan(settings, module=module, given=given, trained=trained, objective=loaded, threat=named_threat)
         _check_what_comes_last(plan)
         stepper, batches = stack.enter_context(plan.ready(world))
+        if plan.own_objective or "code" in plan.threat.to_dict():
+            stepper.try_out(batches.at(0))
         directory = wanted if out is not None else RunDirectory(world.on_writer(lambda: new_folder(plan)))
         world.on_writer(lambda: stack.enter_context(locked(directory.path)))
         if plan.config.training.tensorboard:
@@ -107,7 +126,7 @@ def train(
             batches,
             directory,
             world,
-            _resume_command(directory, plan.config),
+            _resume_command(directory, plan.config, objective, threat),
             validate=None if plan.held_out is None else partial(validate, plan, world),
             validate_every=plan.config.validation.every or 1,
             callbacks=callbacks,
@@ -126,22 +145,27 @@ def train(
         evaluation = _evaluate(plan, directory, world, progress)
         if report:
             world.on_writer(lambda: write_report(directory.path))
-    return Run(directory.path, plan.model.eval(), plan.config.to_dict(), loop.progress.history, evaluation)
+    return Run(directory.path, plan.model.eval(), plan.config.to_dict(), loop.progress.history, evaluation, _data=given)
 
 
 def _with_absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     """So that the run can be resumed and evaluated from any folder."""
     flat = flattened(settings)
-    paths = {key: str(flat[key]) for key in ("data.source", "training.extra_data", "model.weights") if flat.get(key)}
+    paths = {key: str(flat[key]) for key in PATH_KEYS if flat.get(key)}
     found = {key: Path(path).expanduser() for key, path in paths.items() if path not in (*NAMED, PYTHON_DATA)}
     return merged(settings, nested({key: str(path.resolve()) for key, path in found.items() if path.exists()}))
 
 
-def _resume_command(directory: RunDirectory, config: Config) -> str:
-    if config.model.spec == PYTHON_SPEC or config.data.source == PYTHON_DATA:
+def _resume_command(directory: RunDirectory, config: Config, objective: object, threat: Any) -> str:
+    code = [("--model", config.model.spec)] if config.model.needs_users_code else []
+    if is_own(config.objective["name"]):
+        code.append(("--objective", objective))  # type: ignore[arg-type]
+    if "code" in (config.threat.record or ()) or any(map(names_code, config.threat.spec or ())):
+        code += [("--threat", each) for each in (threat if isinstance(threat, list | tuple) else [threat])]
+    from_python = config.model.spec == PYTHON_SPEC or config.data.source == PYTHON_DATA
+    if from_python or not all(isinstance(value, str) for _, value in code):
         return f"the same call of im.train, with out={str(directory.path)!r} and resume=True"
-    model = ["--model", str(config.model.spec)] * config.model.needs_users_code
-    return shlex.join(["ironmargin", "train", "--resume", str(directory.path), *model])
+    return shlex.join(["ironmargin", "train", "--resume", str(directory.path), *map(str, chain(*code))])
 
 
 def _check_what_comes_last(plan: Plan) -> None:

@@ -1,0 +1,157 @@
+"""Carrying out a study in its folder."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ironmargin.comparison.design import Design, make_design
+from ironmargin.comparison.jobs import Job, Measure, carry_out, side_by_side
+from ironmargin.comparison.study import Study
+from ironmargin.comparison.summary import summarise
+from ironmargin.config.settings import flattened, nested
+from ironmargin.errors import InputError
+from ironmargin.formatting import counted, last_part, settings_text
+from ironmargin.models import ModelConfig
+from ironmargin.reporting.comparison_page import FILES, write_comparison
+from ironmargin.reporting.results import FILE_NAME, Results, RunRecord, read_results
+from ironmargin.reporting.tables import one_line
+from ironmargin.runs.directory import RunDirectory
+from ironmargin.runs.files import locked, write_json, write_text
+from ironmargin.runtime import console
+
+
+def stored_in(source: str | None) -> Path | None:
+    """The folder of the comparison that `source` stands for, if it is such a folder or a results.json."""
+    if source is None or not (Path(source).is_dir() or Path(source).name == FILE_NAME):
+        return None
+    return Path(source) if Path(source).is_dir() else Path(source).parent
+
+
+def stored_settings(folder: Path, *, model_given: bool) -> dict[str, Any]:
+    if not (folder / FILE_NAME).is_file():
+        raise InputError(f"{folder} holds no {FILE_NAME} of a comparison to continue. Give data with --data.")
+    settings = nested(read_results(folder / FILE_NAME).study)
+    spec = str(flattened(settings).get("model.spec"))
+    if ModelConfig(spec=spec).names_a_file and not model_given:
+        raise InputError(
+            f"The study in {folder} names the Python file {spec}, and a saved study never runs code by itself. "
+            "If you trust that file, name it with --model too."
+        )
+    return settings
+
+
+def usual_folder(study: Study, source: str | None) -> Path:
+    """It depends on the command alone, so that a repeated command finds its runs."""
+    stem = (
+        Path(source).stem
+        if source and Path(source).is_file()
+        else source or last_part(str(study.shared["data"]["source"]))
+    )
+    return Path("runs", "compare-" + re.sub(r"[^\w.-]+", "-", stem))
+
+
+def run_study(study: Study, out: Path, *, jobs: int = 1, progress: bool = True) -> Results:
+    """Carry out whatever of the study `out`/results.json does not hold yet, and write the tables and the page."""
+    if jobs < 1:
+        raise InputError(f"--jobs must be at least 1, not {jobs}.")
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError("compare runs without torchrun. Use --jobs, which gives each run a GPU in turn.")
+    _earlier_runs(out)
+    design = make_design(study)
+    with locked(out):
+        runs, folder = _earlier_runs(out), out / "runs"
+        say = console.say if progress else lambda text: None
+        say(_outline(design, runs, out))
+
+        def save() -> None:
+            write_json(out / FILE_NAME, summarise(design, runs).model_dump(mode="json"))
+
+        def do(stage: str, waiting: list[Job], measure: Measure) -> None:
+            if waiting:
+                write_text(folder / ".gitignore", "*\n")  # so that the results can be committed without the weights
+            for number, (job, record) in enumerate(_carry_out(waiting, jobs, design.device, stage, progress), 1):
+                earlier = runs[job.path.name].scores if job.path.name in runs else {}
+                runs[job.path.name] = record.model_copy(update={"scores": earlier | record.scores})
+                save()
+                say(f"{stage} {number}/{len(waiting)}  {_outcome(job, record, measure)}")
+
+        save()
+        try:
+            do("Trial", design.trial_jobs(runs, folder), design.trial)
+            do("Run", design.final_jobs(runs, folder), design.final)
+        except (KeyboardInterrupt, SystemExit):  # the trainer has just said how to continue its one run
+            console.say("To continue the whole comparison, repeat its command.")
+            raise
+        results = summarise(design, runs)
+        write_comparison(results, out)
+    return results
+
+
+def outline(study: Study, out: Path) -> tuple[str, Results]:
+    """What `run_study` would do, and the results so far. It checks every setting, and writes nothing."""
+    design, runs = make_design(study), _earlier_runs(out)
+    return _outline(design, runs, out), summarise(design, runs)
+
+
+def _earlier_runs(out: Path) -> dict[str, RunRecord]:
+    if (out / FILE_NAME).exists():
+        return read_results(out / FILE_NAME).runs
+    if RunDirectory.holds_run(out):
+        raise InputError(f"{out} holds a single run. Choose another --out.")
+    for path in (out / name for name in FILES):
+        if path.exists():
+            raise InputError(f"A comparison would overwrite {path}. Choose another --out.")
+    return {}
+
+
+def _outline(design: Design, runs: dict[str, RunRecord], out: Path) -> str:
+    study, results = design.study, summarise(design, runs)
+    setting, trials = results.setting, design.trial_jobs(runs, out)
+    lines = [f"Comparing  {one_line(', '.join(study.labels))} on {setting.data} under {setting.threat}"]
+    if study.is_tuned:
+        each = len(results.objectives[0].trials)
+        lines.append(f"Trials     {each} each, on {setting.held_out:,} held-out examples: {len(trials)} to do")
+    waiting = trials or design.final_jobs(runs, out)
+    left = "after the trials" if trials else f"{len(waiting)} to do"
+    lines.append(f"Runs       {counted(setting.seeds, 'seed')} each, on the {setting.split} split: {left}")
+    notes = dict.fromkeys(one_line(note) for candidate in design.every_candidate for note in candidate.notes)
+    lines.append(f"Folder     {out}")
+    if any(_ran_on_other_data(job, runs) for job in waiting):
+        lines.append(
+            f"{FILE_NAME} has runs with these settings on other data, starting weights or source code; even the order "
+            "of the examples counts. They stay in it, but the tables will show new runs. "
+            "To keep the two apart, choose another --out."
+        )
+    return "\n".join([*notes, *lines])
+
+
+def _ran_on_other_data(job: Job, runs: dict[str, RunRecord]) -> bool:
+    return job.path.name not in runs and any(map(job.candidate.has_settings_of, runs.values()))
+
+
+def _carry_out(
+    waiting: Sequence[Job], jobs: int, device: str, stage: str, shown: bool
+) -> Iterator[tuple[Job, RunRecord]]:
+    with console.progress(f"{stage}s", len(waiting), shown) as bar:
+        if min(jobs, len(waiting)) > 1:
+            for outcome in side_by_side(waiting, min(jobs, len(waiting)), device):
+                bar.advance()
+                yield outcome
+            return
+        for job in waiting:
+            # The last share is for the scoring.
+            shares = [1 / (job.candidate.config["training.epochs"] + 1)] * (job.candidate.config["training.epochs"] + 1)
+            record = carry_out(job, on_epoch=lambda shares=shares: bar.advance(shares.pop()))  # type: ignore[misc]
+            bar.advance(sum(shares))
+            yield job, record
+
+
+def _outcome(job: Job, record: RunRecord, measure: Measure) -> str:
+    candidate = job.candidate
+    name = ", ".join(filter(None, [candidate.label, settings_text(candidate.point), f"seed {candidate.seed}"]))
+    if record.diverged:
+        return one_line(f"{name}: diverged")
+    score = record.scores[measure.name]
+    return one_line(f"{name}: {score.clean_accuracy:.1%} clean, {score.robust_accuracy:.1%} robust")

@@ -1,0 +1,43 @@
+"""What `train` returns."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ironmargin.reporting.notebook import run_summary
+from ironmargin.runs.directory import RunDirectory
+from ironmargin.workflows.run_data import run_data
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run: its folder, its best model in eval mode, and what `config.yaml`, `metrics.jsonl` and
+    `evaluation.json` hold. `evaluation` is None if the configuration skipped it."""
+
+    path: Path
+    model: nn.Module = field(repr=False)
+    config: dict[str, Any] = field(repr=False)
+    metrics: list[dict[str, Any]] = field(repr=False)
+    evaluation: dict[str, Any] | None = field(repr=False)
+    _data: Any = field(default=None, repr=False, compare=False, kw_only=True)  # what came from Python
+
+    def split(self, name: str) -> tuple[Tensor, Tensor]:
+        """The examples of one split, prepared as the model takes them and not augmented.
+
+        Args:
+            name: "train" (what was trained on), "validation" (what was held out) or "test".
+
+        Returns:
+            The inputs, [N, ...] in float32, and the labels, [N], on the CPU.
+
+        Example:
+            >>> x, y = run.split("test")  # doctest: +SKIP
+        """
+        _, split = run_data(RunDirectory(self.path), name, given=self._data)
+        return split.inputs(torch.arange(len(split))).cpu(), split.labels.clone()
+
+    def _repr_html_(self) -> str:
+        return run_summary(self.path, self.config, self.metrics, self.evaluation)
