@@ -30,11 +30,11 @@ def arrays(tmp_path_factory):
     return (x[:400], y[:400]), (x[400:], y[400:]), folder / "test.npz"
 
 
-def train(arrays, out, objective):
+def train(arrays, out, section, **code):
     config = {"model": "linear", "threat.eps": EPS, "training.epochs": 2, "evaluation.split": "none"}
     config["validation.examples"] = 0
     data = tuple(map(torch.from_numpy, arrays[0]))
-    im.train(config | {"objective": objective | {"attack_steps": 1}}, data=data, out=out, progress=False)
+    im.train(config | {"objective": section | {"attack_steps": 1}}, data=data, out=out, progress=False, **code)
     return out
 
 
@@ -83,3 +83,26 @@ def test_it_begins_with_three_sentences_and_a_command_to_paste(cli, arrays, run,
     holds, does_not, proof = cli("theory", copy, "--data", arrays[2], "--sample", 5).out.split("\n\n")[0].splitlines()
     assert holds.startswith("PSAL Corollary 2 holds") and does_not.startswith("It is not promised")
     assert shlex.split(proof.split("`")[1]) == ["ironmargin", "certify", str(copy)]
+
+
+def test_a_users_objective_has_no_theorem_even_if_its_base_class_does(cli, arrays, tmp_path):
+    class Mine(im.AdversarialTraining):
+        def adversarial_loss(self, logits, adversarial_logits, y):
+            return super().adversarial_loss(logits, adversarial_logits, y) / 100
+
+    out = train(arrays, tmp_path / "mine", {}, objective=Mine)
+    printed = cli("theory", out)
+    assert printed.code == 0 and "no theorem is known" in printed.out.splitlines()[0]
+    assert "is not measured" in printed.out and "--objective" not in printed.out
+    found = json.loads(cli("theory", out, "--json").out)["guarantee"]
+    assert (found["covered"], found["theorem"], found["factor"]) == (False, None, None)
+
+
+def test_a_users_threat_keeps_the_theorem_and_is_not_loaded(cli, arrays, tmp_path):
+    class Halved(im.Linf):
+        def sample(self, x, **options):
+            return (x + super().sample(x, **options)) / 2
+
+    out = train(arrays, tmp_path / "halved", {"name": "pgd-at"}, threat=Halved(EPS, bounds=None))
+    result = json.loads(cli("theory", out, "--json").out)
+    assert result["guarantee"]["theorem"] == "Comp-sum Corollary 1" and "your own code" in result["not_measured"]

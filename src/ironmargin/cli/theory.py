@@ -139,10 +139,9 @@ def _measured(measured: dict[str, Any]) -> list[str]:
     rows = {
         "clean error": f"{measured['clean_error']:.4f}",
         "adversarial error": f"{measured['adversarial_error']:.4f}  under the {measured['protocol']} protocol",
+        "surrogate loss": f"{measured['loss']:.4f}  = {measured['clean_loss']:.4f} clean + "
+        f"{measured['adversarial_loss']:.4f} adversarial",
     }
-    if measured["loss"] is not None:
-        parts = f"{measured['clean_loss']:.4f} clean + {measured['adversarial_loss']:.4f} adversarial"
-        rows["surrogate loss"] = f"{measured['loss']:.4f}  = {parts}"
     if (scaled := measured["scaled_loss"]) is not None:
         remark = "above 1, so it says nothing of the error" if scaled > 1 else "estimates an upper bound on that error"
         rows["factor × loss"] = f"{scaled:.4f}  {remark}"
@@ -171,6 +170,7 @@ def _counterexamples(results: dict[str, Any]) -> list[str]:
 SECTIONS = {
     "guarantee": _guarantee,
     "measured": _measured,
+    "not_measured": lambda reason: [_wrap(reason)],
     "bounds": _bounds,
     "counterexamples": _counterexamples,
     "figures": lambda paths: [f"Wrote {path}" for path in paths],

@@ -6,21 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ironmargin import theory
-from ironmargin.config.settings import parse_config
 from ironmargin.data import Split
 from ironmargin.evaluation import Evaluation, evaluate
 from ironmargin.evaluation.cautions import for_a_run
 from ironmargin.objectives import Objective, make_objective
+from ironmargin.objectives.declared import declared
+from ironmargin.runs.directory import RunDirectory
 from ironmargin.runtime.console import progress
 from ironmargin.runtime.devices import device_of, resolve_device
 from ironmargin.settings import check_number
-from ironmargin.workflows.load import open_run
+from ironmargin.threats import StoredThreat, threat_from_dict
+from ironmargin.workflows.load import OpenRun, open_run
 from ironmargin.workflows.run_data import run_data
 from ironmargin.workflows.theory import statement
 
 PROTOCOL = "fast"
 ATTACK_STEPS = 20
+NEEDS_CODE = (
+    "The loss is not measured, since it needs your own code, which a run never makes us load. "
+    "`ironmargin evaluate` measures the model."
+)
 
 
 def examine_run(
@@ -35,13 +40,22 @@ def examine_run(
     """The guarantee for a run's objective, and measurements of its best weights on a sample of its test examples."""
     check_number("--sample", sample, at_least=1)
     check_number("--seed", seed, at_least=0, at_most=2**63 - 1)
+    directory = RunDirectory.open(path)
+    manifest = directory.read_manifest()
+    guarantee = declared(directory.read_config()["objective"], manifest).guarantee
+    result = {"n_classes": len(manifest.class_names), "guarantee": statement(guarantee, path)}
+    if manifest.own_objective or isinstance(threat_from_dict(manifest.threat), StoredThreat):
+        return result | {"not_measured": NEEDS_CODE}
     run = open_run(path, model=model)
-    n_classes = len(run.manifest.class_names)
+    return result | {"measured": _measure(run, guarantee.factor, sample=sample, data=data, seed=seed, device=device)}
+
+
+def _measure(
+    run: OpenRun, factor: float | None, *, sample: int, data: str | None, seed: int, device: str
+) -> dict[str, Any]:
     # A run may have trained against one attack step, which would understate the supremum in its loss.
-    section = parse_config({"objective": run.config["objective"]}).objective
-    options = {key: value for key, value in section.items() if not key.startswith("attack_")}
+    options = {key: value for key, value in run.config["objective"].items() if not key.startswith("attack_")}
     objective = make_objective(options | {"attack_steps": ATTACK_STEPS}, run.threat)
-    guarantee = theory.guarantee(options.pop("name"), n_classes=n_classes, **options)
 
     examples, split = run_data(run.directory, "test", {"source": data} if data else {})
     split = split.subset(
@@ -50,7 +64,7 @@ def examine_run(
     network = run.model.to(resolve_device(device))
     result = evaluate(network, split, run.threat, protocol=PROTOCOL, seed=seed, class_names=run.manifest.class_names)
     clean, adversarial = _mean_terms(objective, network, split, result, seed)
-    measured = {
+    return {
         "objective": str(objective),
         "threat": str(run.threat),
         "examples": len(split),
@@ -60,12 +74,11 @@ def examine_run(
         "loss": clean + adversarial,
         "clean_loss": clean,
         "adversarial_loss": adversarial,
-        "scaled_loss": guarantee.factor and guarantee.factor * (clean + adversarial),
+        "scaled_loss": factor and factor * (clean + adversarial),
         "clean_error": 1 - result.clean_accuracy,
         "adversarial_error": 1 - result.robust_accuracy,
         "warnings": [*for_a_run(result.warnings), *examples.warnings],
     }
-    return {"n_classes": n_classes, "guarantee": statement(guarantee, path), "measured": measured}
 
 
 def _mean_terms(
