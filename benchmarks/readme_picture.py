@@ -14,9 +14,9 @@ from matplotlib.figure import Figure, SubFigure
 from ironmargin.formatting import PROTOCOLS, last_part
 from ironmargin.reporting import charts
 from ironmargin.reporting.examples import Example, read_examples
-from ironmargin.reporting.run_page import read_evaluation
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import write_bytes, write_json
+from ironmargin.runs.results import EvaluationRecord
 
 HERE = Path(__file__).parent
 KEPT = ("threat_name", "protocol", "examples", "clean_accuracy", "robust_accuracy", "curve", "hardware")
@@ -60,7 +60,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     runs = {"robust": arguments.robust, "ordinary": arguments.ordinary}
-    evaluations = {name: read_evaluation(run.evaluation) for name, run in runs.items()}
+    evaluations = {name: EvaluationRecord.load(run.evaluation) for name, run in runs.items()}
     robust, ordinary = evaluations.values()
     if any(robust[key] != ordinary[key] for key in ("threat", "protocol", "examples", "class_names")):
         raise SystemExit("Evaluate both runs under the same threat and protocol, on the same examples.")

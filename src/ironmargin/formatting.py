@@ -5,7 +5,13 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-PROTOCOLS = {"fast": "fast", "pgd40": "PGD-40", "autoattack": "AutoAttack", "reference": "reference AutoAttack"}
+PROTOCOLS = {
+    "fast": "fast",
+    "pgd40": "PGD-40",
+    "autoattack": "AutoAttack",
+    "reference": "reference AutoAttack",
+    "none": "custom",
+}
 SPLITS = {"test": "test", "validation": "held-out"}
 
 

@@ -60,6 +60,13 @@ def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def check_count(name: str, value: Any) -> None:
+    """Refuse a budget that is not a whole number of at least 1."""
+    check_number(name, value, at_least=1)
+    if not isinstance(value, int):
+        raise InputError(f"{name} must be a whole number, not {value!r}.")
+
+
 def check_flag(name: str, value: Any) -> None:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be true or false, not {value!r}.")

@@ -205,5 +205,6 @@ def test_fast_sees_through_a_model_trained_against_another_norm(assets, threat):
     spec, weights = f"{assets}/models/architectures.py:lenet", f"{assets}/models/mnist_lenet5_advtrained.pt"
     model = build_model(ModelConfig(spec=spec, weights=weights), input_shape=(1, 28, 28), n_classes=10).model
     x, y = data.inputs(slice(8)), data.labels[:8]
-    local, outside = (survivors("fast", model, x, y, threat, stages=[name]).sum() for name in ("margin", "fab-t"))
+    local = survivors("pgd40", model, x, y, threat).sum()
+    outside = survivors("fast", model, x, y, threat, stages=["fab-t"]).sum()
     assert outside < local / 2

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import ironmargin as im
-from ironmargin.evaluation import chunks
+from ironmargin.runs import examples as chunks
 from ironmargin.runtime.world import World
 
 THREAT = im.Linf(0.03)

@@ -42,7 +42,9 @@ def names():
             found[path] = _parameters(value) if callable(value) and not skipped else None
             for member in _members(value) if isinstance(value, type) else ():
                 method = getattr(value, member, None)
-                found[f"{path}.{member}"] = _parameters(method) if inspect.isroutine(method) else None
+                found[f"{path}.{member}"] = (
+                    _parameters(method) if inspect.isroutine(method) and callable(method) else None
+                )
     return found
 
 

@@ -1,14 +1,17 @@
 """The targeted fast adaptive boundary attack: Croce and Hein (2020), "Minimally distorted adversarial examples"."""
 
+import math
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ironmargin.attacks.alone import run_alone
 from ironmargin.attacks.scores import targeted_lead
-from ironmargin.attacks.search import Block, Search, check_count, run_alone
+from ironmargin.attacks.search import Block, Search
 from ironmargin.runtime.guards import Model
+from ironmargin.settings import check_count
 from ironmargin.threats import Threat
 from ironmargin.threats.geometry import FAR, TINY, concave_root, steepest_first
 from ironmargin.threats.lp import require_standard
@@ -31,72 +34,99 @@ def fab(
 ) -> Tensor:
     """Targeted FAB (Croce and Hein 2020): the nearest misclassified point that it finds, if that is within eps.
 
-    Each step linearises h_t − h_y, and moves just past that plane with a bias towards x. It aims at the `targets`
-    highest-scoring wrong classes, and gives the nearest point over all of them, so a large eps measures the distance
-    to the decision boundary. Where nothing is within eps, it gives x. It works for Linf, L2 and L1, and draws nothing
-    at random. x is [B, ...], y is [B], and the result is like x.
+    Each step linearises h_t − h_y, and moves just past that plane with a bias towards x. It draws nothing at random.
+    To measure how far the boundary is, use `distance`.
+
+    Args:
+        model, x, y, generator: As in `pgd`.
+        threat: Linf, L2 or L1.
+        targets: How many of the highest-scoring wrong classes to try.
+        steps: The steps for each of them.
+
+    Returns:
+        The nearest point over all those classes, shaped like x. Where nothing is within eps, that row is x's.
+
+    Example:
+        >>> x = torch.tensor([[0.6, 0.5]])
+        >>> fab(torch.nn.Identity(), x, torch.tensor([0]), im.Linf(0.3)).double().round(decimals=2).tolist()
+        [[0.55, 0.55]]
     """
     check_count("targets", targets)
     check_count("steps", steps)
-    attack = partial(search_fab, targets=targets, steps=steps, nearest=True)
-    return run_alone(attack, model, x, y, threat, generator=generator)
+
+    def attack(search: Search) -> None:
+        require_standard(threat, "FAB", "apgd")
+        nearest_boundary(search, search.rivals(targets), steps, within=threat.eps)
+
+    return run_alone(attack, model, x, y, threat, generator=generator).x_adv
 
 
-def search_fab(search: Search, *, targets: int, steps: int, nearest: bool = False) -> None:
-    """Run FAB on every example still standing, until it is within eps or, with `nearest`, to the end."""
+def nearest_boundary(search: Search, classes: Tensor, steps: int, *, within: float) -> None:
+    """Run FAB to the end for each of the `classes` [B, K], and keep each example's nearest mistake `within` a norm."""
+    for block in search.blocks(classes):
+        ball = _ball(block)
+        for step in range(steps + 1):
+            block.read(targeted_lead, gradient=step < steps)
+            lead, length = block.value, ball.norm(block.offset)
+            block.value = torch.where(block.suspect[:, None] & (length <= within), -length, -math.inf)
+            block.remember_best()
+            if step < steps:
+                block.offset, _ = _advance(ball, block.offset, lead, block.grad, block.suspect[:, None])
+        points = ball.point(block.best).clamp_(*search.threat.limits(ball.x))
+        search.keep_best(search.best_value, block.owner, points, block.best_value[:, 0])
+
+
+def search_fab(search: Search, *, targets: int, steps: int) -> None:
+    """Run FAB on every example still standing, until it is within eps."""
     require_standard(search.threat, "FAB", "apgd")
-    distance = torch.full_like(search.error, torch.inf, dtype=search.x.dtype)
     for block in search.blocks(search.rivals(targets)):
-        follow_boundary(block, steps, nearest=nearest)
-        if nearest:  # nothing is offered, so every example stays in the search
-            owner, reached = block.state.owner, block.state.distance[:, 0]
-            distance.scatter_reduce_(0, owner, reached, "amin")
-            block.keep((reached == distance[owner]) & (reached <= search.threat.eps))
-            block.finish(block.state.best)
+        follow_boundary(block, steps)
 
 
-def follow_boundary(
-    block: Block, steps: int, *, nearest: bool = False, review: Callable[[int], None] | None = None
-) -> None:
+@dataclass
+class _LastPoint:
+    crossed: Tensor
+    length: Tensor
+    radii: Tensor
+
+
+def follow_boundary(block: Block, steps: int, review: Callable[[Tensor, Tensor, Tensor], None] | None = None) -> None:
     """FAB on one block, whose region is a `Ball`, though not necessarily that of the search's threat.
 
-    `review` is called with the number of steps taken, and may drop runs. It finds in the state the last point's
-    `length`, the `estimate` of the boundary's distance that its plane gave, and its `radii` in the threat's own norm.
+    `review` may drop runs after each step. It gets three distances from the example, [B, 1]: the last point's, the
+    boundary's as that point's plane has it, and the point's in radii of the threat's own norm.
     """
-    s, ball, threat = block.state, block.region, block.search.threat
-    assert isinstance(ball, Ball)
-    s.offset = ball.zeros()
-    if nearest:
-        s.best, s.distance = ball.zeros(), block.full(torch.inf)
+    ball, threat = _ball(block), block.search.threat
+    last = block.track(_LastPoint(block.full(0), block.full(0), block.full(0)))
     for step in range(steps + 1):
         block.read(targeted_lead, gradient=step < steps)
-        s.crossed, s.length = s.suspect[:, None], ball.norm(s.offset)
-        if nearest:
-            closer = s.crossed & (s.length < s.distance)
-            s.best.lerp_(s.offset, closer.to(s.length.dtype))
-            s.distance = torch.where(closer, s.length, s.distance)
-        else:
-            own = s.length if ball.threat is threat else threat.norm(ball.point(s.offset) - ball.x)[:, None]
-            # A point that only its overshoot took out of the ball may still fool the model once projected.
-            s.radii = own / threat.eps
-            s.suspect = s.suspect & (s.radii[:, 0] <= OVERSHOOT)
-            block.drop_broken()
-        if step < steps and len(block):
-            s.offset, s.estimate = _advance(ball, s.offset, s.value, s.slope, s.crossed)
-            if review is not None:
-                review(step + 1)
-        if not len(block):
+        last.crossed, last.length = block.suspect[:, None], ball.norm(block.offset)
+        own = last.length if ball.threat is threat else threat.norm(ball.point(block.offset) - ball.x)[:, None]
+        last.radii = own / threat.eps
+        # A point that only its overshoot took out of the ball may still fool the model once projected.
+        block.suspect = block.suspect & (last.radii[:, 0] <= OVERSHOOT)
+        if not block.drop_broken() or step == steps:
             return
+        block.offset, estimate = _advance(ball, block.offset, block.value, block.grad, last.crossed)
+        if review is not None:
+            review(last.length, estimate, last.radii)
+            if not len(block):
+                return
 
 
-def _advance(ball: Ball, offset: Tensor, value: Tensor, slope: Tensor, crossed: Tensor) -> tuple[Tensor, Tensor]:
-    """One step from the lead and its slope at `offset`, and the distance from the example to that plane.
+def _ball(block: Block) -> Ball:
+    assert isinstance(block.region, Ball)
+    return block.region
+
+
+def _advance(ball: Ball, offset: Tensor, value: Tensor, grad: Tensor, crossed: Tensor) -> tuple[Tensor, Tensor]:
+    """One step from the lead and its grad at `offset`, and the distance from the example to that plane.
 
     The paper steps back from a misclassified point and linearises there. Keeping the plane of the point just read,
     which lies nearer the boundary, saves one of its two passes through the model.
     """
-    peak = slope.abs().amax(1, keepdim=True).clamp_min_(TINY)
-    normal, value = slope / peak, (value / peak).nan_to_num(0).clamp_(-FAR, FAR)
+    peak = grad.abs().amax(1, keepdim=True).clamp_min_(TINY)
+    normal, value = grad / peak, (value / peak).nan_to_num(0).clamp_(-FAR, FAR)
     gained = (normal * offset).sum(1, keepdim=True)
     retreat = torch.where(crossed, RETREAT, 1).to(offset.dtype)
     offset = offset * retreat
@@ -115,6 +145,8 @@ class Plane:
     def __init__(self, normal: Tensor, p: float) -> None:
         self.normal, self.p = normal, p
         self.heading = normal if p == 2 else normal.sign()
+        if p not in (1, 2, math.inf):
+            self.heading *= normal.abs() ** (1 / (p - 1))
         self.rate = (normal * self.heading).sum(1, keepdim=True).clamp_min_(1)
 
     def shortest_move(self, rise: Tensor, down: Tensor, up: Tensor) -> Tensor:

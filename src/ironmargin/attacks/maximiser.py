@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ironmargin.attacks.steps import Adam
 from ironmargin.errors import InputError
 from ironmargin.threats import Threat
 from ironmargin.threats.base import per_example
 
-Score = Callable[[Tensor], Tensor]
+PointLoss = Callable[[Tensor], Tensor]  # x′ → [B]
+Score = PointLoss
 Rule = Callable[[Tensor, Tensor, float], Tensor]
 
 
@@ -21,18 +23,13 @@ def _sign_rule(x: Tensor, threat: Threat) -> Rule:
 
 def _adam_rule(x: Tensor, threat: Threat) -> Rule:
     """Adam, with ε = 1e-9. Its division by each feature's own scale suits ℓ∞ alone; other norms keep its momentum."""
-    first, second, count = torch.zeros_like(x), torch.zeros_like(x), 0
+    adam = Adam.like(x, epsilon=1e-9)
 
     def step(x_adv: Tensor, gradient: Tensor, size: float) -> Tensor:
-        nonlocal count
-        count += 1
-        gradient = gradient.nan_to_num(0.0, 0.0, 0.0)
-        first.lerp_(gradient, 0.1)
+        direction = adam.direction(gradient.nan_to_num(0.0, 0.0, 0.0))
         if threat.p != math.inf:
-            return threat.step(x, x_adv, first, size)
-        second.mul_(0.999).addcmul_(gradient, gradient, value=0.001)
-        update = first / (1 - 0.9**count) / ((second / (1 - 0.999**count)).sqrt() + 1e-9)
-        return threat.project(x, x_adv + size * threat.unit(x) * update)
+            return threat.step(x, x_adv, adam.mean, size)
+        return threat.project(x, x_adv + size * threat.unit(x) * direction)
 
     return step
 
@@ -41,7 +38,7 @@ RULES = {"sign": _sign_rule, "adam": _adam_rule}
 
 
 def maximise(
-    score: Score,
+    score: PointLoss,
     x: Tensor,
     threat: Threat,
     *,
@@ -49,7 +46,7 @@ def maximise(
     rule: str = "sign",
     init: Tensor | None = None,
     generator: torch.Generator | None = None,
-    first_score: Score | None = None,
+    first_score: PointLoss | None = None,
 ) -> Tensor:
     """Projected ascent on score(x′), [B, ...] → [B], from `init` or a random start. Returns the last iterate, detached.
 
@@ -75,7 +72,7 @@ def maximise(
 
 
 @torch.no_grad()
-def _best_draw(score: Score, x: Tensor, threat: Threat, draws: int, generator: torch.Generator | None) -> Tensor:
+def _best_draw(score: PointLoss, x: Tensor, threat: Threat, draws: int, generator: torch.Generator | None) -> Tensor:
     best, best_value = x, x.new_full((len(x),), -math.inf)
     for _ in range(draws):
         point = threat.sample(x, generator=generator)

@@ -1,24 +1,23 @@
 """FGSM, PGD, and the papers' PGD-40 margin attack."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ironmargin.attacks.scores import Score, cross_entropy, lead
-from ironmargin.attacks.search import Block, Search, check_count, run_alone
-from ironmargin.errors import check_choice
+from ironmargin.attacks.alone import run_alone
+from ironmargin.attacks.scores import Loss, Score, as_score, cross_entropy, lead
+from ironmargin.attacks.search import Search
+from ironmargin.attacks.steps import Adam
 from ironmargin.runtime.guards import Model
-from ironmargin.settings import check_number
+from ironmargin.settings import check_count, check_number
 from ironmargin.threats import Threat
 
 LOSSES: dict[str, Score] = {"cross-entropy": cross_entropy, "margin": lead}
 PGD40_RATES = (0.1,) * 20 + (0.01,) * 10 + (1e-4,) * 10
 PGD40_SHARES = (0.5,) * 20 + (0.1,) * 10 + (0.02,) * 10  # of eps, for steepest steps
-
-Move = Callable[[Block], Tensor]
 
 
 def fgsm(
@@ -27,16 +26,31 @@ def fgsm(
     y: Tensor,
     threat: Threat,
     *,
-    loss: str = "cross-entropy",
+    loss: str | Loss = "cross-entropy",
+    target_class: Tensor | int | None = None,
+    early_stop: bool = True,
     generator: torch.Generator | None = None,
 ) -> Tensor:
     """The fast gradient method (Goodfellow et al. 2015): the point of the set that maximises ⟨∇loss(x), x′⟩.
 
-    Under ℓ∞ that is x + eps · sign(∇loss), within the bounds. `loss` is "cross-entropy" or "margin". It works for
-    every threat and draws nothing at random. x is [B, ...], y is [B], and the result is like x.
+    Under ℓ∞ that is x + eps · sign(∇loss), within the bounds. It draws nothing at random.
+
+    Args:
+        model, x, y, threat, loss, target_class, generator: As in `pgd`.
+        early_stop: If False, examples that the model already gets wrong are moved too.
+
+    Returns:
+        The adversarial inputs, shaped like x.
+
+    Example:
+        >>> model, x = torch.nn.Linear(4, 3), torch.full((2, 4), 0.5)
+        >>> x_adv = fgsm(model, x, model(x).argmax(1), im.Linf(0.25))
+        >>> (x_adv - x).abs().unique().tolist()
+        [0.25]
     """
-    check_choice("loss", loss, LOSSES)
-    return run_alone(partial(_one_step, score=LOSSES[loss]), model, x, y, threat, generator=generator)
+    attack = partial(_one_step, score=as_score(loss, LOSSES, targeted=target_class is not None))
+    options = {"target_class": target_class, "early_stop": early_stop}
+    return run_alone(attack, model, x, y, threat, generator=generator, **options).x_adv  # type: ignore[arg-type]
 
 
 def pgd(
@@ -48,35 +62,57 @@ def pgd(
     steps: int = 40,
     step_size: float | None = None,
     restarts: int = 1,
-    loss: str = "cross-entropy",
+    loss: str | Loss = "cross-entropy",
+    target_class: Tensor | int | None = None,
+    early_stop: bool = True,
     gradient_samples: int = 1,
     generator: torch.Generator | None = None,
 ) -> Tensor:
     """Projected gradient descent (Madry et al. 2018): x′ ← project(x′ + step_size · steepest direction).
 
-    Each of `restarts` runs starts at a random point. `step_size` is a length in the threat's norm, by default
-    max(2.5 / steps, 1/4) · eps. `loss` is "cross-entropy" or "margin". For a random model, `gradient_samples` passes
-    are averaged. It works for every threat. x is [B, ...], y is [B], and the result is like x.
+    Args:
+        model: A module or function from inputs to logits.
+        x: The inputs, [B, ...].
+        y: Their classes, [B].
+        threat: The set to stay in. Any threat that can project works.
+        steps: The steps of each run.
+        step_size: A length in the threat's norm, by default max(2.5 / steps, 1/4) · eps.
+        restarts: The number of runs, each from a random point.
+        loss: What to raise: "cross-entropy", "margin", or a function (logits [B, n], y [B]) → [B].
+        target_class: One class, or [B] of them, that the model should answer. The loss at that class is lowered.
+        early_stop: If False, every example gets every step and comes back at its highest loss. Such inputs transfer
+            to other models better than the first ones that cross the boundary.
+        gradient_samples: For a random model, the passes to average at each step.
+        generator: The source of all randomness. The default is seed 0.
+
+    Returns:
+        The adversarial inputs, shaped like x.
+
+    Example:
+        >>> model, x = torch.nn.Identity(), torch.tensor([[0.6, 0.5, 0.4]])
+        >>> model(pgd(model, x, torch.tensor([0]), im.Linf(0.2), target_class=2)).argmax(1).tolist()
+        [2]
     """
-    check_choice("loss", loss, LOSSES)
     check_count("steps", steps)
     check_count("restarts", restarts)
     if step_size is not None:
         check_number("step_size", step_size, at_least=0)
-    attack = partial(_fixed_steps, score=LOSSES[loss], steps=steps, step_size=step_size, restarts=restarts)
-    return run_alone(attack, model, x, y, threat, generator=generator, gradient_samples=gradient_samples)
+    score = as_score(loss, LOSSES, targeted=target_class is not None)
+
+    def attack(search: Search) -> None:
+        size = max(2.5 / steps, 0.25) * search.threat.eps if step_size is None else step_size
+        _climb(search, score, [size] * steps, restarts=restarts)
+
+    options = {"target_class": target_class, "early_stop": early_stop, "gradient_samples": gradient_samples}
+    return run_alone(attack, model, x, y, threat, generator=generator, **options).x_adv  # type: ignore[arg-type]
 
 
 def _one_step(search: Search, *, score: Score) -> None:
     for block in search.blocks():
-        block.state.offset = block.region.zeros()
         block.read(score)
-        block.finish(block.region.extreme(block.state.slope))
-
-
-def _fixed_steps(search: Search, *, score: Score, steps: int, step_size: float | None, restarts: int) -> None:
-    size = max(2.5 / steps, 0.25) * search.threat.eps if step_size is None else step_size
-    _climb(search, score, [_steepest(size)] * steps, restarts)
+        block.offset, block.value = block.region.extreme(block.grad), block.full(0)
+        block.remember_best()
+        block.finish()
 
 
 def search_pgd40(search: Search) -> None:
@@ -84,10 +120,9 @@ def search_pgd40(search: Search) -> None:
     eps = search.threat.eps
     if pgd40_rule(search.threat) == "adam":
         # The rates are for features in [0, 1]. They grow with a radius that they could not otherwise cross.
-        moves = [_adam(rate * max(1, 2 * eps), step) for step, rate in enumerate(PGD40_RATES, start=1)]
+        _climb(search, lead, [rate * max(1, 2 * eps) for rate in PGD40_RATES], with_adam=True)
     else:
-        moves = [_steepest(share * eps) for share in PGD40_SHARES]
-    _climb(search, lead, moves, restarts=1)
+        _climb(search, lead, [share * eps for share in PGD40_SHARES])
 
 
 def pgd40_rule(threat: Threat) -> str:
@@ -95,31 +130,18 @@ def pgd40_rule(threat: Threat) -> str:
     return "adam" if threat.p == math.inf else "steepest"
 
 
-def _climb(search: Search, score: Score, moves: list[Move], restarts: int) -> None:
+def _climb(search: Search, score: Score, sizes: Sequence[float], *, restarts: int = 1, with_adam: bool = False) -> None:
     for block in search.blocks(search.y[:, None].expand(-1, restarts)):
-        block.state.offset = block.region.sample(search.generator)
-        for move in [*moves, None]:
-            if not block.visit(score, gradient=move is not None):
+        region = block.region
+        block.offset = region.sample(search.generator)
+        adam = block.track(Adam.like(block.offset, epsilon=1e-8)) if with_adam else None
+        for size in [*sizes, None]:
+            if not block.visit(score, gradient=size is not None):
                 break
             block.remember_best()
-            if move is None:
-                block.finish(block.state.best)
+            if size is None:
+                block.finish()
+            elif adam:
+                block.offset = region.project(block.offset.add_(adam.direction(block.grad), alpha=size))
             else:
-                block.state.offset = move(block)
-
-
-def _steepest(size: float) -> Move:
-    return lambda block: block.region.step(block.state.offset, block.state.slope, block.full(size))
-
-
-def _adam(rate: float, step: int) -> Move:
-    def move(block: Block) -> Tensor:
-        s = block.state
-        if step == 1:
-            s.mean, s.square = block.region.zeros(), block.region.zeros()
-        s.mean.lerp_(s.slope, 0.1)
-        s.square.mul_(0.999).addcmul_(s.slope, s.slope, value=0.001)
-        spread = (s.square / (1 - 0.999**step)).sqrt_().add_(1e-8)
-        return block.region.project(s.offset.addcdiv_(s.mean, spread, value=rate / (1 - 0.9**step)))
-
-    return move
+                block.offset = region.step(block.offset, block.grad, block.full(size))

@@ -1,16 +1,20 @@
 """Square Attack: Andriushchenko et al. (2020) for ℓ∞ and ℓ₂, and Croce and Hein (2021) for ℓ₁."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ironmargin.attacks.scores import lead
-from ironmargin.attacks.search import Block, Search, check_count, run_alone
+from ironmargin.attacks.alone import run_alone
+from ironmargin.attacks.pgd import LOSSES
+from ironmargin.attacks.scores import Loss, Score, as_score, lead
+from ironmargin.attacks.search import Block, Search
 from ironmargin.attacks.windows import proposer
 from ironmargin.runtime.guards import Model
+from ironmargin.settings import check_count
 from ironmargin.threats import Threat
 
 FIRST_SHARE = 0.8  # p_init
@@ -26,45 +30,69 @@ def square(
     threat: Threat,
     *,
     queries: int = 5000,
+    loss: str | Loss = "margin",
+    target_class: Tensor | int | None = None,
+    early_stop: bool = True,
     generator: torch.Generator | None = None,
 ) -> Tensor:
     """Square Attack (Andriushchenko et al. 2020): random search that needs no gradients.
 
-    Each query redraws the perturbation in one window, and keeps the change if the margin falls. The window covers 80%
-    of the last two dimensions at first, and shrinks. It works for every threat: those other than Linf, L2 and L1 get
-    the ℓ∞ search's sign patterns. x is [B, ...], y is [B], and the result is like x.
+    Each query redraws the perturbation in one window, and keeps the change if the loss rises. The window covers 80%
+    of the last two dimensions at first, and shrinks. Threats other than Linf, L2 and L1 get ℓ∞'s sign patterns.
+
+    Args:
+        model, x, y, threat, loss, target_class, early_stop, generator: As in `pgd`.
+        queries: The most calls of the model for each example.
+
+    Returns:
+        The adversarial inputs, shaped like x.
+
+    Example:
+        >>> model, x = (lambda x: (10 * x).round()), torch.tensor([[0.6, 0.5]])
+        >>> model(square(model, x, torch.tensor([0]), im.Linf(0.1))).argmax(1).tolist()
+        [1]
     """
     check_count("queries", queries)
-    return run_alone(partial(search_square, queries=queries), model, x, y, threat, generator=generator)
+    attack = partial(search_square, queries=queries, score=as_score(loss, LOSSES, targeted=target_class is not None))
+    options = {"target_class": target_class, "early_stop": early_stop, "uses_gradients": False}
+    return run_alone(attack, model, x, y, threat, generator=generator, **options).x_adv  # type: ignore[arg-type]
 
 
-def search_square(search: Search, *, queries: int) -> None:
-    """Run Square on every example still standing."""
-    for block in search.blocks():
-        if random_search(block, queries):
-            block.finish(block.state.best)
+def search_square(
+    search: Search, *, queries: int, score: Score = lead, pace: float = 1, shares: Mapping[int, float] | None = None
+) -> None:
+    """Run Square on every example still standing, with windows that shrink `pace` times as fast as the paper's.
 
-
-def random_search(block: Block, queries: int, *, pace: float = 1, review: Callable[[int], None] | None = None) -> bool:
-    """Square on one block, whose windows shrink `pace` times as fast as the paper's. Says whether any runs are left.
-
-    `review` is called with the number of queries made, and may drop runs.
+    After each number of queries in `shares`, an example goes on only if its margin is down to that share.
     """
-    s, windows = block.state, proposer(block.region, block.search.generator)
-    s.offset, s.precise = block.region.zeros(), torch.ones_like(s.y, dtype=torch.bool)
-    block.read(lead, gradient=False, precise=s.precise)
-    s.offset, s.precise, s.clean = windows.first(), ~s.precise, s.value
+    for block in search.blocks():
+        if _run(block, score, queries, pace, shares or {}):
+            block.finish()
+
+
+@dataclass
+class _Run:
+    clean_value: Tensor
+    precise: Tensor  # whether it has left bfloat16
+
+
+def _run(block: Block, score: Score, queries: int, pace: float, shares: Mapping[int, float]) -> bool:
+    target, windows = block.search.target, proposer(block.region, block.search.generator)
+    everyone = torch.ones_like(block.y, dtype=torch.bool)
+    block.read(score, gradient=False, precise=everyone)
+    run = block.track(_Run(block.value, ~everyone))
+    block.offset = windows.first()
     for query in range(1, queries + 1):
-        if not block.visit(lead, gradient=False, precise=s.precise):
+        if not block.visit(score, gradient=False, precise=run.precise):
             return False
         block.remember_best()
-        if block.search.target.bfloat16:
-            close = ~s.precise & (s.top >= PRECISE_BELOW * s.clean)[:, 0]
-            s.precise |= close
-            s.top.sub_(close[:, None] * block.search.target.noise)  # the record so far was flattered by rounding
-        if review is not None:
-            review(query)
+        if target.bfloat16:
+            close = ~run.precise & (block.best_value >= PRECISE_BELOW * run.clean_value)[:, 0]
+            run.precise |= close
+            block.best_value.sub_(close[:, None] * target.noise)  # the record so far was flattered by rounding
+        if query in shares:
+            block.keep((block.best_value >= shares[query] * run.clean_value)[:, 0])
             if not len(block):
                 return False
-        s.offset = windows.next(s.best, FIRST_SHARE / 2 ** bisect_left(HALVINGS, pace * query))
+        block.offset = windows.next(block.best, FIRST_SHARE / 2 ** bisect_left(HALVINGS, pace * query))
     return True

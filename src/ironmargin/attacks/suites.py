@@ -1,100 +1,136 @@
 """The evaluation protocols, as sequences of attacks."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ironmargin.attacks import fast
+from ironmargin.attacks import fast, margin
 from ironmargin.attacks.apgd import search_apgd
 from ironmargin.attacks.fab import search_fab
+from ironmargin.attacks.own import Attack, name_of, search_with
 from ironmargin.attacks.pgd import PGD40_RATES, pgd40_rule, search_pgd40
 from ironmargin.attacks.scores import DLR_CLASSES
 from ironmargin.attacks.search import Search
 from ironmargin.attacks.square import search_square
-from ironmargin.attacks.target import Target
+from ironmargin.attacks.sweep import search_randomly
+from ironmargin.attacks.target import Extras, Target
 from ironmargin.errors import check_choice
+from ironmargin.runtime.user_code import identify
 from ironmargin.threats import Threat
 from ironmargin.threats.lp import require_standard
 
-PROTOCOLS = ("pgd40", "fast", "autoattack")
+PROTOCOLS = ("pgd40", "fast", "autoattack", "none")
 GRADIENT_SAMPLES = 20  # for a random model
+DRAWS = 1000
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One attack of a protocol."""
+    """One attack of a protocol. `is_own` marks a user's function."""
 
     name: str
     attack: Callable[[Search], None]
     budget: dict[str, Any]
     uses_gradients: bool = True
+    is_own: bool = False
 
-    def run(
-        self, target: Target, x: Tensor, y: Tensor, threat: Threat, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
-        """Attack correctly classified examples. Gives inputs like x, and [B] of bool for those that fool the model."""
+    def search(
+        self, target: Target, x: Tensor, y: Tensor, threat: Threat, generator: torch.Generator, extras: Extras = ()
+    ) -> Search:
+        """Attack correctly classified examples."""
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-            search = Search(target, x, y, threat, generator)
+            search = Search(target, x, y, threat, generator, extras=extras)
             if len(x) and threat.eps > 0:
                 self.attack(search)
-            return search.x_adv, search.found
+            return search
+
+    def run(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        """`search`, giving its inputs, and [B] of bool for those that it believes to fool the model."""
+        search = self.search(*arguments)
+        return search.x_adv, search.found
 
 
 @dataclass(frozen=True)
 class Suite:
-    """A protocol's stages, each for the survivors of those before. Its `Target` needs `gradient_samples`."""
+    """A protocol's stages, each for the survivors of those before. Its `Target` needs `gradient_samples`.
+
+    A protocol with a fixed budget has a `check`, which attacks the survivors only to warn of what the stages missed.
+    """
 
     stages: tuple[Stage, ...]
     notes: tuple[str, ...]
     gradient_samples: int
+    check: Stage | None = None
 
     @property
     def budget(self) -> dict[str, Any]:
         """What each stage may spend on an example, as JSON values."""
         samples = {"gradient_samples": self.gradient_samples} if self.gradient_samples > 1 else {}
-        return {stage.name: stage.budget | samples for stage in self.stages}
+        return {stage.name: stage.budget | ({} if stage.is_own else samples) for stage in self.stages}
+
+    def followed_by(self, attacks: Sequence[Attack]) -> "Suite":
+        """With a user's attacks at the end."""
+        return replace(self, stages=_named_apart([*self.stages, *map(_own, attacks)]))
+
+
+_MARGIN = Stage("margin", margin.search_margins, margin.BUDGET)
+
+# What `Threat.searches` may name.
+SEARCHES: dict[str, Callable[[Threat], Stage]] = {
+    "margin": lambda threat: _MARGIN,
+    "fab-t": lambda threat: Stage("fab-t", fast.search_boundaries, fast.FAB_BUDGET),
+    "square": lambda threat: Stage("square", fast.search_closest, fast.square_budget(threat), uses_gradients=False),
+    "random": lambda threat: Stage("random", partial(search_randomly, draws=DRAWS), {"queries": DRAWS}, False),
+}
+_FOOLED_BY_NOISE = ("fab-t", "square")
 
 
 def suite(protocol: str, threat: Threat, *, n_classes: int, random_model: bool = False) -> Suite:
-    """The stages of "pgd40", "fast" or "autoattack" for this threat and model."""
+    """The stages of one of the `PROTOCOLS` for this threat and model."""
     check_choice("protocol", protocol, PROTOCOLS)
-    notes = []
-    if protocol == "pgd40":
-        stages = [
-            Stage("pgd40", search_pgd40, {"steps": len(PGD40_RATES), "loss": "margin", "rule": pgd40_rule(threat)})
-        ]
-    elif protocol == "fast":
-        stages = _fast(threat, random_model)
-    else:
+    stages: list[Stage] = []
+    notes, check = [], None
+    if protocol == "none":
+        notes.append("Only your own attacks ran, so the figure is no better than they are.")
+    elif protocol == "autoattack":
         require_standard(threat, "The autoattack protocol", "the fast protocol, which works for every threat")
-        stages = _autoattack(threat, n_classes, random_model)
-        if n_classes < DLR_CLASSES:
-            notes.append(
-                f"The DLR loss needs four classes and the model has {n_classes}, so APGD used the margin loss."
-            )
-    if random_model:
-        notes.append(f"The model is random, so only gradient attacks ran, averaging {GRADIENT_SAMPLES} passes a step.")
-    return Suite(tuple(stages), tuple(notes), GRADIENT_SAMPLES if random_model else 1)
+        stages, check = _autoattack(threat, n_classes, random_model), None if random_model else _MARGIN
+        notes += _autoattack_notes(n_classes, random_model)
+    elif protocol == "fast":
+        stages = [_named(each, threat) for each in threat.searches() if not (random_model and each in _FOOLED_BY_NOISE)]
+    elif threat.can_project:
+        budget = {"steps": len(PGD40_RATES), "loss": "margin", "rule": pgd40_rule(threat)}
+        stages = [Stage("pgd40", search_pgd40, budget)]
+    else:
+        stages = [Stage("random", partial(search_randomly, draws=40), {"queries": 40}, uses_gradients=False)]
+    if random_model and stages:
+        notes.append(f"The model is random, so FAB and Square were left out, and {GRADIENT_SAMPLES} passes averaged.")
+    return Suite(_named_apart(stages), tuple(notes), GRADIENT_SAMPLES if random_model else 1, check)
 
 
-def _fast(threat: Threat, random_model: bool) -> list[Stage]:
-    margin = Stage("margin", fast.search_margins, fast.MARGIN_BUDGET)
-    if random_model:  # FAB and Square cannot tell progress from noise
-        return [margin]
-    shares = fast.LINF_SHARES if threat.p == math.inf else fast.OTHER_SHARES
-    square = Stage(
-        "square", partial(fast.search_closest, shares=shares), fast.square_budget(shares), uses_gradients=False
-    )
-    return (
-        [margin, square]
-        if threat.p == math.inf
-        else [margin, Stage("fab-t", fast.search_boundaries, fast.FAB_BUDGET), square]
-    )
+def _named(search: str | Attack, threat: Threat) -> Stage:
+    if callable(search):
+        return _own(search)
+    check_choice("search", search, SEARCHES)
+    return SEARCHES[search](threat)
+
+
+def _own(attack: Attack) -> Stage:
+    return Stage(name_of(attack), partial(search_with, attack), {"code": identify(attack).name}, is_own=True)
+
+
+def _named_apart(stages: Sequence[Stage]) -> tuple[Stage, ...]:
+    """A result knows a stage by its name, and "clean" stands for an example that was wrong already."""
+    seen, renamed = ["clean"], []
+    for stage in stages:
+        repeats = seen.count(stage.name)
+        seen.append(stage.name)
+        renamed.append(replace(stage, name=f"{stage.name}-{repeats + 1}") if repeats else stage)
+    return tuple(renamed)
 
 
 def _autoattack(threat: Threat, n_classes: int, random_model: bool) -> list[Stage]:
@@ -113,3 +149,14 @@ def _autoattack(threat: Threat, n_classes: int, random_model: bool) -> list[Stag
         stage("fab-t", search_fab, targets=min(9, n_classes - 1), steps=100),
         stage("square", search_square, queries=5000),
     ]
+
+
+def _autoattack_notes(n_classes: int, random_model: bool) -> list[str]:
+    if n_classes < DLR_CLASSES:
+        return [f"The DLR loss needs four classes and the model has {n_classes}, so APGD used the margin loss."]
+    if n_classes > 10 and not random_model:
+        return [
+            f"The targeted attacks try the nine highest-scoring wrong classes, so they left out {n_classes - 10:,} "
+            "of each example's classes, any of which may be nearer. The fast protocol considers them all."
+        ]
+    return []

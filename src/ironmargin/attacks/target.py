@@ -1,7 +1,7 @@
 """The model as the attacks see it: batched, counted, and run as quickly as its answers allow."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from ironmargin.attacks.layers import QuickLayers
-from ironmargin.attacks.scores import Score, lead
+from ironmargin.attacks.scores import Score, lead, unmasked
+from ironmargin.runtime.borrow import Classifier
 from ironmargin.runtime.devices import has_bfloat16, keep_freed_memory
 
 PROBE_EXAMPLES = 8
 LARGE_PRODUCTS = 1_500_000  # multiply-adds an example, below which casts and copies cost what they save
 BFLOAT16_ERROR = 0.02  # the most error allowed in a logit, relative to the logits' spread
 LARGEST_GRADIENT = 1e12
+
+Extras = Sequence[Tensor]
 
 
 class Reading(NamedTuple):
@@ -27,23 +30,25 @@ class Reading(NamedTuple):
 
 
 class Target:
-    """Wraps `forward`, from `attacking(model)`, for the attacks, and counts its calls in examples.
+    """Wraps `forward`, from `borrowed(model)`, for the attacks, and counts its calls in examples.
 
     A search may use quicker layers and, with `bfloat16`, lower precision, if they agree with the model on the first
     examples seen. `logits` and `error_rate` are always the model's own answers. Left as None, `batch_size` and
     `bfloat16` are chosen from the model's size, not by timing it, so that a result can be repeated; they are known
-    after `prepare`. For a random model, every answer is a mean over `gradient_samples` passes.
+    after `prepare`. For a random model, every answer is a mean over `gradient_samples` passes. `extras` are the model's
+    further inputs, with a row for each input. `model` is the user's own object, for an attack of theirs to look into.
     """
 
     def __init__(
         self,
-        forward: Callable[[Tensor], Tensor],
+        forward: Classifier,
         *,
         batch_size: int | None = None,
         bfloat16: bool | None = False,
         gradient_samples: int = 1,
+        model: object = None,
     ) -> None:
-        self.forward = forward
+        self.forward, self.model = forward, model
         self.batch_size = batch_size or 0
         self.bfloat16 = bfloat16
         self.gradient_samples = gradient_samples
@@ -56,17 +61,18 @@ class Target:
         self._prepared = False
 
     @torch.no_grad()
-    def prepare(self, x: Tensor) -> None:
+    def prepare(self, x: Tensor, extras: Extras = ()) -> None:
         """Settle how to run the model, from a few inputs. Only the first call counts; the attacks make it."""
         if self._prepared or not len(x):
             return
-        x, wanted = x[:PROBE_EXAMPLES], self.bfloat16
-        exact, layers = self._call(x), QuickLayers()
-        self.n_classes, spread = exact.shape[1], float(exact.std(1).mean())
+        x, extras, wanted = x[:PROBE_EXAMPLES], pick(extras, slice(PROBE_EXAMPLES)), self.bfloat16
+        exact, layers = self._call(x, extras), QuickLayers()
+        self.n_classes, live = exact.shape[1], unmasked(exact)
+        spread = float(exact[:, live].std(1).mean())
 
         def error(layers: QuickLayers, bfloat16: bool) -> float:
             with suppress(RuntimeError):  # a layer that cannot take this layout or precision
-                return float((self._call(x, layers, bfloat16) - exact).square().mean().sqrt())
+                return float((self._call(x, extras, layers, bfloat16) - exact)[:, live].square().mean().sqrt())
             return math.inf
 
         self._quick = error(layers, False) <= 1e-4 * spread and layers.products + layers.outputs > 0
@@ -83,42 +89,46 @@ class Target:
         keep_freed_memory()
 
     @torch.no_grad()
-    def logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor, extras: Extras = ()) -> Tensor:
         """The model's own logits, [B, n]."""
-        self.prepare(x)
-        self.forward_calls += len(x) * self.gradient_samples
-        return torch.cat([self._passes(part).mean(0) for part in x.split(self.batch_size)])
+        return self._passes(x, extras).mean(0)
 
     @torch.no_grad()
-    def error_rate(self, x: Tensor, y: Tensor) -> Tensor:
+    def error_rate(self, x: Tensor, y: Tensor, extras: Extras = ()) -> Tensor:
         """The share of the model's own passes that get each example wrong, [B]. A NaN is wrong."""
-        self.prepare(x)
-        self.forward_calls += len(x) * self.gradient_samples
-        logits = torch.cat([self._passes(part) for part in x.split(self.batch_size)], 1)
+        logits = self._passes(x, extras)
         return ((logits.argmax(2) != y) | logits.isnan().any(2)).float().mean(0)
 
     def read(
-        self, x: Tensor, y: Tensor, aim: Tensor, score: Score, *, gradient: bool, precise: Tensor | None = None
+        self,
+        x: Tensor,
+        y: Tensor,
+        target_class: Tensor,
+        score: Score,
+        *,
+        gradient: bool,
+        precise: Tensor | None = None,
+        extras: Extras = (),
     ) -> Reading:
-        """score(logits, y, aim) at x, and its gradient if asked. The rows marked `precise` never use bfloat16."""
-        self.prepare(x)
+        """score(logits, y, target_class) at x, and its gradient if asked. Rows marked `precise` never use bfloat16."""
+        self.prepare(x, extras)
         if gradient:
             self.gradient_calls += len(x) * self.gradient_samples
         else:
             self.forward_calls += len(x) * self.gradient_samples
 
         def read(chosen: Tensor | slice, bfloat16: bool) -> Reading:
-            inputs, labels, aims = x[chosen], y[chosen], aim[chosen]
-            batches = self._batches(len(inputs), gradient)
-            return _joined([self._read(inputs[i], labels[i], aims[i], score, gradient, bfloat16) for i in batches])
+            columns = pick((y, target_class, x, *extras), chosen)
+            batches = self._batches(len(columns[0]), gradient)
+            return _joined([self._read(score, gradient, bfloat16, *pick(columns, rows)) for rows in batches])
 
         if not self.bfloat16 or precise is None or not precise.any():
             return read(slice(None), bool(self.bfloat16))
         if precise.all():
             return read(slice(None), False)
-        value, suspect, slope = _joined([read(~precise, True), read(precise, False)])
+        value, suspect, grad = _joined([read(~precise, True), read(precise, False)])
         order = precise.argsort(stable=True).argsort()
-        return Reading(value[order], suspect[order], None if slope is None else slope[order])
+        return Reading(value[order], suspect[order], None if grad is None else grad[order])
 
     def _batches(self, count: int, gradient: bool) -> Iterator[slice]:
         size = even_size(count, self.batch_size if gradient else self._forward_batch)
@@ -130,33 +140,45 @@ class Target:
         grain = max(self.batch_size // 32, 1)
         return count if count < grain else min(math.ceil(count / grain) * grain, self.batch_size)
 
-    def _read(self, x: Tensor, y: Tensor, aim: Tensor, score: Score, gradient: bool, bfloat16: bool) -> Reading:
-        count, passes = len(x), self.gradient_samples
+    def _read(
+        self, score: Score, gradient: bool, bfloat16: bool, y: Tensor, target_class: Tensor, *inputs: Tensor
+    ) -> Reading:
+        count, passes = len(y), self.gradient_samples
         filler = self._rounded(count) - count if gradient else 0
         quick = self._quick and (gradient or bfloat16 or self._large)
-        x = (torch.cat([x, x[:filler]]) if filler else x).detach().requires_grad_(gradient)
+        x, *extras = (torch.cat([each, each[:filler]]) if filler else each for each in inputs)
+        x = x.detach().requires_grad_(gradient)
         total: Reading | None = None
         for _ in range(passes):
             with torch.set_grad_enabled(gradient):
-                logits = self._call(x, QuickLayers() if quick else None, bfloat16)[:count]
-                value = score(logits, y, aim)
-                slope = _input_gradient(value, x)[:count] if gradient else None
+                logits = self._call(x, extras, QuickLayers() if quick else None, bfloat16)[:count]
+                value = score(logits, y, target_class)
+                grad = _input_gradient(value, x)[:count] if gradient else None
             value = value.detach()
-            suspect = ~((value if score is lead else lead(logits.detach(), y, aim)) < -self.noise * bfloat16)
+            suspect = ~((value if score is lead else lead(logits.detach(), y, target_class)) < -self.noise * bfloat16)
             if total is not None:
                 value, suspect = value + total.value, suspect & total.suspect
-                slope = None if slope is None or total.gradient is None else slope + total.gradient
-            total = Reading(value, suspect, slope)
+                grad = None if grad is None or total.gradient is None else grad + total.gradient
+            total = Reading(value, suspect, grad)
         assert total is not None
         return total if passes == 1 else total._replace(value=total.value / passes)
 
-    def _passes(self, x: Tensor) -> Tensor:
-        return torch.stack([self._call(x) for _ in range(self.gradient_samples)])
+    def _passes(self, x: Tensor, extras: Extras) -> Tensor:
+        self.prepare(x, extras)
+        self.forward_calls += len(x) * self.gradient_samples
+        parts = list(zip(*(each.split(self.batch_size) for each in (x, *extras)), strict=True))
+        passes = range(self.gradient_samples)
+        return torch.cat([torch.stack([self._call(part[0], part[1:]) for _ in passes]) for part in parts], 1)
 
-    def _call(self, x: Tensor, layers: QuickLayers | None = None, bfloat16: bool = False) -> Tensor:
-        x = x.clone()  # some models change their input in place
+    def _call(self, x: Tensor, extras: Extras, layers: QuickLayers | None = None, bfloat16: bool = False) -> Tensor:
+        inputs = [each.clone() for each in (x, *extras)]  # some models change their inputs in place
         with torch.autocast(x.device.type, torch.bfloat16, bfloat16, cache_enabled=False), layers or nullcontext():
-            return self.forward(x)
+            return self.forward(*inputs)
+
+
+def pick(tensors: Sequence[Tensor], rows: Tensor | slice) -> tuple[Tensor, ...]:
+    """The same rows of each tensor."""
+    return tuple(each[rows] for each in tensors)
 
 
 def even_size(count: int, most: int) -> int:

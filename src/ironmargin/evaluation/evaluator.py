@@ -1,39 +1,41 @@
 """`evaluate`: stream the examples past the attacks, keeping every verdict safe on the way."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from numbers import Integral
+from collections.abc import Sequence
+from contextlib import ExitStack
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from ironmargin.attacks.search import check_count
+from ironmargin.attacks.own import Attack
+from ironmargin.attacks.probe import EXAMPLES, Probe, check_labels, probe_model
 from ironmargin.attacks.suites import Suite, suite
 from ironmargin.attacks.target import Target
+from ironmargin.attacks.verifier import Verifier
 from ironmargin.errors import InputError, check_choice
 from ironmargin.evaluation import reference
-from ironmargin.evaluation.cautions import cautions
-from ironmargin.evaluation.chunks import Examples, chunk_size
+from ironmargin.evaluation.attacker import Attacker
 from ironmargin.evaluation.config import PROTOCOLS, parse_radii
-from ironmargin.evaluation.examiner import Examiner
-from ironmargin.evaluation.journal import Journal, digest, weights_digest
-from ironmargin.evaluation.judge import Judge, seeded
-from ironmargin.evaluation.probe import EXAMPLES, Probe, check_labels, probe_model
+from ironmargin.evaluation.diagnostics import diagnose, notes_on
 from ironmargin.evaluation.result import Evaluation
 from ironmargin.evaluation.schedule import Meter, schedule
-from ironmargin.evaluation.verdicts import AdversarialInputs, Chunk, Verdicts
-from ironmargin.runs.files import locked
-from ironmargin.runtime import console
-from ironmargin.runtime.devices import describe_hardware, device_of, is_out_of_memory, resolve_device
-from ironmargin.runtime.guards import Forward, Model, attacking
+from ironmargin.evaluation.surrogate import with_gradients_of
+from ironmargin.evaluation.verdicts import AdversarialInputs, Verdicts
+from ironmargin.runs.journal import PLAN_VERSION, Plan
+from ironmargin.runs.runner import Runner
+from ironmargin.runtime.batch import Batch
+from ironmargin.runtime.borrow import borrowed, seeded
+from ironmargin.runtime.devices import describe_hardware
+from ironmargin.runtime.fingerprints import as_json
+from ironmargin.runtime.guards import Model
 from ironmargin.runtime.world import World
+from ironmargin.settings import check_count
 from ironmargin.threats import Threat
 
-_MOST_SHARES_A_CHUNK = 8  # every process holds the whole chunk, so it cannot grow with their number for ever
+_EARLIER_FAST = (
+    "This folder holds verdicts from an earlier version of the fast protocol, which searched less widely. "
+    "For today's figure, evaluate into a new folder."
+)
 
 
 def evaluate(
@@ -42,6 +44,8 @@ def evaluate(
     threat: Threat,
     *,
     protocol: str = "fast",
+    attacks: Sequence[Attack] = (),
+    surrogate: Model | None = None,
     seed: int = 0,
     out: str | PathLike[str] | None = None,
     radii: Sequence[float | str] | None = None,
@@ -51,191 +55,156 @@ def evaluate(
     progress: bool = True,
     world: World | None = None,
 ) -> Evaluation:
-    """Measure the share of examples that are classified correctly and that no attack of `protocol` can break.
+    """Measure the share of examples that are classified correctly and that no attack can break.
 
-    `data` is `(x, y)` with x of shape [N, ...], a Dataset or a DataLoader; it is read once, a chunk at a time. The
-    model maps a batch to logits. It runs in eval mode on `device` (by default its own) and is handed back as it came.
+    Args:
+        model: Maps a batch to logits. It runs in eval mode, and is handed back as it came.
+        data: `(x, y)` with x of shape [N, ...], a Dataset or a DataLoader. It is read once, a chunk at a time. With
+            `(x, mask, y)` the model is called as `model(x, mask)`, and only x is perturbed.
+        threat: The inputs that an attacker may choose from, such as `im.Linf(8 / 255)`.
+        protocol: "fast", "autoattack", "pgd40", "reference", or "none" for your own attacks alone.
+        attacks: Your own attacks, each a function (model, x, y, threat) → x_adv. They get what the protocol leaves.
+        surrogate: A model whose gradients guide the search. Every verdict is still `model`'s.
+        seed: The source of all randomness.
+        out: A folder to save progress in. The same call resumes from it.
+        radii: Other sizes of the threat to measure at.
+        class_names: A name for each output.
+        batch_size: Examples in a call of the model. By default it follows from the model's size.
+        device: Where to run. The default is the model's own device.
+        progress: Whether to show a progress bar.
+        world: For ironmargin's own commands, which share the work between processes.
 
-    `protocol` is "fast", "autoattack", "pgd40" or "reference". `radii` adds robust accuracy at other radii. With
-    `out`, progress is saved in that folder, and the same call resumes from it. `world` is for ironmargin's own
-    commands, which share the work between processes. Read the result's `warnings` before you quote it.
+    Returns:
+        An `Evaluation`. Read its `warnings` before you quote it.
+
+    Example:
+        >>> x, y = torch.tensor([[0.9, 0.1], [0.55, 0.45]]), torch.tensor([0, 0])
+        >>> evaluate(torch.nn.Identity(), (x, y), im.Linf(0.1), progress=False).robust.tolist()
+        [True, False]
     """
     check_choice("protocol", protocol, PROTOCOLS)
     if not callable(model) or not isinstance(threat, Threat):
         raise InputError("Call evaluate(model, data, threat) with a module and a threat such as im.Linf(8 / 255).")
-    if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**63:
-        raise InputError(f"The seed must be a whole number from 0, not {seed!r}.")
-    seed = int(seed)
+    if surrogate is not None and not callable(surrogate):
+        raise InputError(f"The surrogate must be a module or a function, not a {type(surrogate).__name__}.")
+    attacks = list(attacks) if isinstance(attacks, list | tuple) else [attacks]  # type: ignore[list-item]
+    if protocol == "none" and not attacks:
+        raise InputError('The protocol "none" attacks nothing. Give an attack of your own, or choose fast.')
     if batch_size is not None:
         check_count("batch_size", batch_size)
-    request = _Request(
-        threat, protocol, seed, () if radii is None else parse_radii(radii), batch_size, world or World()
-    )
-    for radius in request.radii:
+    other_radii = () if radii is None else parse_radii(radii)
+    for radius in other_radii:
         threat.with_eps(radius).check_radius()
 
     with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(seeded(torch.device("cpu"), seed))
-        examples = Examples(data)
-        home = device_of(model) if isinstance(model, nn.Module) else examples.first.device
-        place = home if device is None else resolve_device(device)
-        weights = None if out is None else weights_digest(model)
-        forward = stack.enter_context(borrowed(model, place))
-        journal = None if out is None else Journal(Path(out))
-        if journal:
-            request.world.on_writer(lambda: _lock(stack, journal.path))
-        shown = progress and request.world.is_writer
-        meter = Meter(forward, stack.enter_context(console.progress("Classifying", examples.count, shown)))
-        return _Run(request, meter, examples, place, class_names).complete(journal, weights)
-
-
-def _lock(stack: ExitStack, directory: Path) -> None:
-    stack.enter_context(locked(directory))
-
-
-@contextmanager
-def borrowed(model: Model, device: torch.device) -> Iterator[Forward]:
-    """The model on `device`, in eval mode and in its own precision, for the length of the block."""
-    with ExitStack() as stack:
-        if isinstance(model, nn.Module) and device != device_of(model):
-            stack.callback(model.to, device_of(model))
-            model.to(device)
-        forward = stack.enter_context(attacking(model))
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        try:
-            yield forward
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise InputError(
-                "The evaluation ran out of memory. Give it a smaller batch size (--batch-size, batch_size= or "
-                "evaluation.batch_size); any progress that was saved still counts."
-            ) from error
-
-
-@dataclass(frozen=True)
-class _Request:
-    threat: Threat
-    protocol: str
-    seed: int
-    radii: tuple[float, ...]
-    batch_size: int | None
-    world: World
-
-
-class _Run:
-    """One call of `evaluate`. Making it probes the model and refuses what cannot work, before anything is saved."""
-
-    def __init__(
-        self,
-        request: _Request,
-        meter: Meter,
-        examples: Examples,
-        device: torch.device,
-        class_names: Sequence[str] | None,
-    ) -> None:
-        self.request, self.examples, self.device = request, examples, device
-        threat, batch_size = request.threat, request.batch_size
-        x, y = (tensor.to(device) for tensor in examples.peek(EXAMPLES))
-        threat.check(x)
-        judge = Judge(meter, batch_size or EXAMPLES)
-        with seeded(device, request.seed):
-            self.probe = request.world.broadcast(probe_model(judge, x, y, threat))
-            self.suite = _suite(request, self.probe, x.shape[1:])
-            passes, is_reference = self.suite.gradient_samples, request.protocol == "reference"
-            self.target = Target(
-                meter,
-                batch_size=batch_size or (reference.BATCH_SIZE if is_reference else None),
-                bfloat16=False if is_reference else None,
-                gradient_samples=passes,
+        runner = stack.enter_context(
+            Runner.open(
+                model, data, kind="evaluation", out=out, seed=seed, device=device, progress=progress, world=world
             )
-            self.target.prepare(x[: judge.batch_size])
-        meter.take_calls()  # the probe is not counted, since every resume repeats it
-        judge.batch_size, judge.passes = self.target.batch_size, passes
-        self.class_names = _names(class_names, self.probe.n_classes)
-        steps = schedule(self.suite, threat.eps, request.radii)
-        self.examiner = Examiner(judge, self.target, threat, steps, request.seed, request.world, meter)
-
-    def complete(self, journal: Journal | None, weights: str | None) -> Evaluation:
-        request, world = self.request, self.request.world
-        size = chunk_size(self.examples.first) * min(world.size, _MOST_SHARES_A_CHUNK)
-        if journal:
-            plan = self._plan(weights, size)
-            size = world.on_writer(lambda: journal.begin(plan))
-
-        parts, adversarial, costs, count = [], AdversarialInputs(), torch.zeros(3, dtype=torch.float64), 0
-        for x, y in self.examples.chunks(size):
-            chunk = self._settle(count, x, y, journal)
-            adversarial.add(chunk, journal.file(count) if journal and world.is_writer else None)
-            parts.append(chunk.verdicts)
-            costs, count = costs + chunk.costs, count + len(y)
-
-        verdicts = Verdicts.joined(parts)
-        result = Evaluation(
-            threat=request.threat,
-            protocol=request.protocol,
-            seed=request.seed,
-            budget=self.suite.budget,
-            adversarial=adversarial,
-            warnings=cautions(self.probe, verdicts, self.suite, request.protocol),
-            notes=[*self.suite.notes, *self.examples.notes],
-            _verdicts=verdicts,
-            _class_names=self.class_names,
-            _radii=request.radii,
-            _effort={
-                "calls": {"forward": int(costs[0]), "gradient": int(costs[1])},
-                "seconds": round(float(costs[2]), 3),
-                "passes": self.suite.gradient_samples,
-                "search": {"batch_size": self.target.batch_size, "bfloat16": bool(self.target.bfloat16)},
-                "hardware": describe_hardware(self.device),
-                "processes": world.size,
-            },
         )
-        if journal:
-            world.on_writer(lambda: journal.finish(count, result.to_dict()))
+        # The folder knows a surrogate and attacks as they were given, before any call has changed their state.
+        own_code = {"surrogate": as_json(surrogate), "attacks": as_json(attacks) or None} if runner.journal else {}
+        forward = stack.enter_context(borrowed(model, runner.device))
+        if surrogate is not None:
+            forward = with_gradients_of(stack.enter_context(borrowed(surrogate, runner.device)), forward)
+        meter, first = Meter(forward, runner.bar), runner.first_examples()
+
+        # Whatever cannot work is refused here, before anything is saved.
+        threat.check(first.x)
+        verifier = Verifier(meter, batch_size or EXAMPLES)
+        with seeded(runner.device, runner.seed) as generator:
+            _check_membership(threat, first, generator)
+            uses_gradients = protocol != "none" and threat.can_project
+            probe = runner.world.broadcast(probe_model(verifier, first, threat, uses_gradients=uses_gradients))
+            plan = _suite(protocol, threat, runner.seed, probe, first).followed_by(attacks)
+            target = Target(
+                meter,
+                batch_size=batch_size or (reference.BATCH_SIZE if protocol == "reference" else None),
+                bfloat16=False if protocol == "reference" or surrogate is not None else None,
+                gradient_samples=plan.gradient_samples,
+                model=model,
+            )
+            target.prepare(first.x[: verifier.batch_size], first[: verifier.batch_size].extras)
+        meter.take_calls()  # the probe is not counted, since every resume repeats it
+        verifier.batch_size, verifier.passes = target.batch_size, plan.gradient_samples
+        names = _names(class_names, probe.n_classes)
+
+        settings = {"threat": threat.to_dict(), "radii": other_radii, "protocol": protocol, **own_code}
+        begun = runner.begin(settings | {"budget": plan.budget, "signature": probe.signature}, upgrade=_upgraded)
+        attacker = Attacker(runner, verifier, target, threat, schedule(plan, threat.eps, other_radii), meter)
+        attacker.checks_gradients = uses_gradients
+        attacker.compares_gradients = uses_gradients and surrogate is None and not probe.is_random
+        verdicts, adversarial, costs = _attack_all(attacker, probe.n_classes)
+
+        result = Evaluation.of(verdicts, adversarial, threat, protocol, runner.seed, plan.budget, names, other_radii)
+        result.notes.extend([*plan.notes, *notes_on(verdicts, plan, surrogate is not None), *runner.examples.notes])
+        if protocol == "fast" and begun["budget"] != as_json(plan.budget):
+            result["budget"] = begun["budget"]
+            result.notes.append(_EARLIER_FAST)
+        for diagnostic in diagnose(probe, verdicts, plan, protocol, threat):
+            result.warn(*diagnostic)
+        result |= {
+            "calls": {"forward": int(costs[0]), "gradient": int(costs[1])},
+            "seconds": round(float(costs[2]), 3),
+            "passes": plan.gradient_samples,
+            "search": {"batch_size": target.batch_size, "bfloat16": bool(target.bfloat16)},
+            "hardware": describe_hardware(runner.device),
+            "processes": runner.world.size,
+        }
+        runner.finish(result)
         return result
 
-    def _settle(self, start: int, x: Tensor, y: Tensor, journal: Journal | None) -> Chunk:
-        world = self.request.world
-        self.request.threat.check(x)
-        check_labels(y, self.probe.n_classes)
-        examples = digest([x, y]) if journal and world.is_writer else ""
-        x, y = x.to(self.device), y.to(self.device)
-        saved = world.on_writer(lambda: journal.recall(start, examples)) if journal else None
-        chunk = saved or self.examiner.begin(start, x, y)
 
-        def save() -> None:
-            if journal:
-                world.on_writer(lambda: journal.save(chunk, examples))
-
-        if saved is None:
-            save()
-        for _ in self.examiner.attack(chunk, x, y):
-            save()
-        return chunk
-
-    def _plan(self, weights: str | None, size: int) -> dict[str, Any]:
-        request = self.request
-        return {
-            "weights": weights,
-            "signature": self.probe.signature,
-            "threat": request.threat.to_dict(),
-            "radii": request.radii,
-            "protocol": request.protocol,
-            "budget": self.suite.budget,
-            "seed": request.seed,
-            "examples": self.examples.count,
-            "first_input": digest(self.examples.peek(EXAMPLES)),
-            "chunk_size": size,
-        }
+def _attack_all(attacker: Attacker, n_classes: int) -> tuple[Verdicts, AdversarialInputs, torch.Tensor]:
+    runner, parts, adversarial = attacker.runner, [], AdversarialInputs()
+    costs = torch.zeros(3, dtype=torch.float64)
+    for chunk in runner.chunks():
+        attacker.threat.check(chunk.batch.x)
+        check_labels(chunk.batch.y, n_classes)
+        progress = attacker.settle(chunk)
+        is_saved = runner.journal is not None and runner.world.is_writer
+        adversarial.add(progress, runner.journal.file(chunk.start) if runner.journal and is_saved else None)
+        parts.append(progress.verdicts)
+        costs += progress.costs
+    return Verdicts.joined(parts), adversarial, costs
 
 
-def _suite(request: _Request, probe: Probe, input_shape: Sequence[int]) -> Suite:
-    if request.protocol != "reference":
-        return suite(request.protocol, request.threat, n_classes=probe.n_classes, random_model=probe.is_random)
-    reference.check_reference(request.threat, n_classes=probe.n_classes, input_shape=input_shape)
-    return reference.reference_suite(request.threat, seed=request.seed, random_model=probe.is_random)
+def _check_membership(threat: Threat, batch: Batch, generator: torch.Generator) -> None:
+    """A test of membership that rejected the threat's own points would make any model look robust."""
+    name, points = type(threat).__name__, threat.sample(batch.x.clone(), generator=generator)
+    if not isinstance(points, torch.Tensor) or points.shape != batch.x.shape:
+        raise InputError(f"{name}.sample must return a tensor of its input's shape, {list(batch.x.shape)}.")
+    inside = threat.contains(batch.x, points)
+    if not isinstance(inside, torch.Tensor) or inside.dtype != torch.bool or inside.shape != batch.y.shape:
+        raise InputError(f"{name}.contains must return one bool for each example, as a tensor of shape [{len(batch)}].")
+    if not threat.is_ball and not inside.all():
+        raise InputError(
+            f"{name}.contains rejects points that {name}.sample made, so no attack could count. Make the two agree, "
+            "and allow for rounding, as torch.isclose does."
+        )
+
+
+def _suite(protocol: str, threat: Threat, seed: int, probe: Probe, first: Batch) -> Suite:
+    if protocol != "reference":
+        return suite(protocol, threat, n_classes=probe.n_classes, random_model=probe.is_random)
+    if first.extras:
+        raise InputError("The reference protocol cannot give a model further inputs. Use the autoattack protocol.")
+    reference.check_reference(threat, n_classes=probe.n_classes, input_shape=first.x.shape[1:])
+    return reference.reference_suite(threat, seed=seed, random_model=probe.is_random)
+
+
+def _upgraded(saved: Plan, plan: Plan) -> Plan:
+    """A saved plan in today's terms. The budget of `fast` may change between versions, while its stages stay."""
+    if saved["protocol"] == "fast" and list(saved["budget"]) == list(plan["budget"]):
+        saved = saved | {"budget": plan["budget"]}
+    if saved["format_version"] != 1:
+        return saved
+    code = {"code": plan["threat"]["code"]} if "code" in plan["threat"] else {}
+    signature = [0.0 if now == 0 else then for then, now in zip(saved["signature"], plan["signature"], strict=False)]
+    unrecorded = {key: plan[key] for key in ("kind", "normalisation")}
+    return (
+        saved | unrecorded | {"format_version": PLAN_VERSION, "threat": saved["threat"] | code, "signature": signature}
+    )
 
 
 def _names(given: Sequence[str] | None, n_classes: int) -> list[str]:

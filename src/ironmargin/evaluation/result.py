@@ -1,18 +1,26 @@
 """What an evaluation found, and its stored form."""
 
+import copy
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from html import escape
+from pathlib import Path
 from statistics import NormalDist, fmean
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
 from ironmargin import __version__
-from ironmargin.evaluation.verdicts import UNBROKEN, Verdicts
-from ironmargin.threats import Threat
+from ironmargin.errors import InputError
+from ironmargin.evaluation.verdicts import NO_STAGE, AdversarialInputs, Progress, Verdicts
+from ironmargin.formatting import percent
+from ironmargin.runs.directory import RunDirectory
+from ironmargin.runs.files import read_tensors
+from ironmargin.runs.journal import Journal
+from ironmargin.runs.results import EvaluationRecord
+from ironmargin.threats import Threat, threat_from_dict
 
-FORMAT_VERSION = 1
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -24,29 +32,96 @@ def wilson_interval(successes: int, count: int) -> tuple[float, float]:
     return (low if successes else 0.0), (high if successes < count else 1.0)
 
 
-@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Evaluation:
+class Evaluation(EvaluationRecord):
     """The result of `evaluate`. Tensors are on the CPU, with one entry for each example in the data's order.
 
-    `adversarial` maps the position of each example that an attack broke to the verified input that did it.
-    `warnings` are reasons to doubt the figures, and `notes` say where the protocol was adapted.
+    `warnings` are reasons to doubt the figures, and `diagnostics` gives each with a code. `notes` say where the
+    protocol was adapted. As a mapping, it is the object that evaluation.json holds, and `Evaluation.load(folder)`
+    reads a saved one.
     """
 
-    threat: Threat
-    protocol: str
-    seed: int
-    budget: dict[str, Any]
-    adversarial: Mapping[int, Tensor]
-    warnings: list[str]
-    notes: list[str]
-    _verdicts: Verdicts
-    _class_names: list[str]
-    _radii: tuple[float, ...]
-    _effort: dict[str, Any]
+    _folder: Path
+
+    @classmethod
+    def of(
+        cls,
+        verdicts: Verdicts,
+        adversarial: Mapping[int, Tensor],
+        threat: Threat,
+        protocol: str,
+        seed: int,
+        budget: dict[str, Any],
+        class_names: list[str],
+        radii: Sequence[float],
+    ) -> Self:
+        """Count up the verdicts."""
+        count, correct, robust = len(verdicts.label), int(verdicts.correct.sum()), int(verdicts.robust.sum())
+        classes, stages, survivors = _by_class(verdicts, class_names), [], correct
+        for index, name in enumerate(budget):
+            broken = int((verdicts.stage == index).sum())
+            survivors -= broken
+            stages.append({"name": name, "broken": broken, "survivors": survivors})
+        standing = {eps: int((verdicts.broken_at > eps).sum()) for eps in sorted({0.0, threat.eps, *radii})}
+        points = [
+            {"eps": eps, "robust_accuracy": k / count, "interval": list(wilson_interval(k, count))}
+            for eps, k in standing.items()
+        ]
+        result = cls(
+            format_version=cls.FORMAT_VERSION,
+            version=__version__,
+            threat=threat.to_dict(),
+            threat_name=str(threat),
+            protocol=protocol,
+            seed=seed,
+            examples=count,
+            clean_accuracy=correct / count,
+            robust_accuracy=robust / count,
+            clean_interval=list(wilson_interval(correct, count)),
+            robust_interval=list(wilson_interval(robust, count)),
+            balanced_clean_accuracy=fmean(entry["clean_accuracy"] for entry in classes),
+            balanced_robust_accuracy=fmean(entry["robust_accuracy"] for entry in classes),
+            majority_baseline=max(entry["examples"] for entry in classes) / count,
+            warnings=[],
+            warning_codes=[],
+            notes=[],
+            stages=stages,
+            curve={"protocol": protocol, "examples": count, "points": points} if radii else None,
+            class_names=class_names,
+            classes=classes,
+            budget=copy.deepcopy(budget),
+        )
+        result.threat, result._examples = threat, (verdicts, adversarial)
+        return result
+
+    def _loaded_from(self, file: Path) -> None:
+        super()._loaded_from(file)
+        folder = file.resolve().parent
+        self._folder = RunDirectory(folder).final_evaluation if RunDirectory.holds_run(folder) else folder
+
+    @cached_property
+    def _examples(self) -> tuple[Verdicts, Mapping[int, Tensor]]:
+        """A loaded result reads these when they are first asked for."""
+        parts, adversarial = [], AdversarialInputs()
+        for file in Journal(self._folder).files():
+            progress = Progress.from_tensors(int(file.stem), read_tensors(file))
+            adversarial.add(progress, file)
+            parts.append(progress.verdicts)
+        if sum(len(part.label) for part in parts) != self.examples:
+            raise InputError(f"The verdict on each example is kept in {self._folder / 'progress'}, and is not there.")
+        return Verdicts.joined(parts), adversarial
 
     @property
-    def examples(self) -> int:
-        return len(self._verdicts.label)
+    def _verdicts(self) -> Verdicts:
+        return self._examples[0]
+
+    @cached_property
+    def threat(self) -> Threat:
+        return threat_from_dict(self["threat"])
+
+    @property
+    def adversarial(self) -> Mapping[int, Tensor]:
+        """The verified input that broke each example, by the example's position."""
+        return self._examples[1]
 
     @property
     def robust(self) -> Tensor:
@@ -67,85 +142,38 @@ class Evaluation:
     def broken_by(self) -> list[str | None]:
         """The attack that broke each example: "clean" if it was wrong to begin with, and None if it is robust."""
         names, pairs = list(self.budget), zip(self._verdicts.stage.tolist(), self.robust.tolist(), strict=True)
-        return [None if robust else "clean" if stage == UNBROKEN else names[stage] for stage, robust in pairs]
-
-    @property
-    def clean_accuracy(self) -> float:
-        return int(self._verdicts.correct.sum()) / self.examples
-
-    @property
-    def robust_accuracy(self) -> float:
-        return int(self.robust.sum()) / self.examples
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """The robust accuracy's 95% interval. It covers the choice of examples, not what a better attack might do."""
-        return wilson_interval(int(self.robust.sum()), self.examples)
-
-    @property
-    def balanced_robust_accuracy(self) -> float:
-        """The mean robust accuracy of the classes that have examples."""
-        return fmean(entry["robust_accuracy"] for entry in self._by_class())
+        return [None if robust else "clean" if stage == NO_STAGE else names[stage] for stage, robust in pairs]
 
     @property
     def curve(self) -> dict[float, float]:
         """Robust accuracy by radius: at 0, at the threat's own, and at the `radii` asked for. It never rises."""
-        return {radius: count / self.examples for radius, count in self._standing().items()}
+        if self["curve"] is None:
+            return {0.0: self.clean_accuracy, self["threat"]["eps"]: self.robust_accuracy}
+        return {point["eps"]: point["robust_accuracy"] for point in self["curve"]["points"]}
 
-    def _standing(self) -> dict[float, int]:
-        radii = sorted({0.0, self.threat.eps, *self._radii})
-        return {radius: int((self._verdicts.broken_at > radius).sum()) for radius in radii}
-
-    def _by_class(self) -> list[dict[str, Any]]:
-        labels, names = self._verdicts.label, self._class_names
-        counts = (labels[rows].bincount(minlength=len(names)) for rows in (..., self._verdicts.correct, self.robust))
-        return [
-            {"label": label, "name": name, "examples": n, "clean_accuracy": clean / n, "robust_accuracy": robust / n}
-            for label, (name, n, clean, robust) in enumerate(zip(names, *(c.tolist() for c in counts), strict=True))
-            if n
-        ]
-
-    def to_dict(self) -> dict[str, Any]:
-        """The figures as JSON values, under the keys that docs/evaluation.md describes."""
-        classes, correct = self._by_class(), int(self._verdicts.correct.sum())
-        stages, survivors = [], correct
-        for index, name in enumerate(self.budget):
-            broken = int((self._verdicts.stage == index).sum())
-            survivors -= broken
-            stages.append({"name": name, "broken": broken, "survivors": survivors})
-        points = [
-            {"eps": eps, "robust_accuracy": k / self.examples, "interval": list(wilson_interval(k, self.examples))}
-            for eps, k in self._standing().items()
-        ]
-        return {
-            "format_version": FORMAT_VERSION,
-            "version": __version__,
-            "threat": self.threat.to_dict(),
-            "threat_name": str(self.threat),
-            "protocol": self.protocol,
-            "seed": self.seed,
-            "examples": self.examples,
-            "clean_accuracy": self.clean_accuracy,
-            "robust_accuracy": self.robust_accuracy,
-            "clean_interval": list(wilson_interval(correct, self.examples)),
-            "robust_interval": list(self.interval),
-            "balanced_clean_accuracy": fmean(entry["clean_accuracy"] for entry in classes),
-            "balanced_robust_accuracy": self.balanced_robust_accuracy,
-            "majority_baseline": max(entry["examples"] for entry in classes) / self.examples,
-            "warnings": list(self.warnings),
-            "notes": list(self.notes),
-            "stages": stages,
-            "curve": {"protocol": self.protocol, "examples": self.examples, "points": points} if self._radii else None,
-            "class_names": list(self._class_names),
-            "classes": classes,
-            "budget": self.budget,
-            **self._effort,
-        }
-
-    def __repr__(self) -> str:
+    def _lines(self) -> list[str]:
         low, high = self.interval
         summary = (
-            f"{self.clean_accuracy:.1%} clean, {self.robust_accuracy:.1%} robust (95% interval {low:.1%} to "
-            f"{high:.1%}) under {self.threat}, {self.protocol} protocol, {self.examples:,} examples"
+            f"{percent(self.clean_accuracy)} clean, {percent(self.robust_accuracy)} robust (95% interval {low:.1%} "
+            f"to {high:.1%}) under {self['threat_name']}, {self.protocol} protocol, {self.examples:,} examples"
         )
-        return "\n".join([summary, *(f"Warning: {warning}" for warning in self.warnings)])
+        doubt = [f"This robust accuracy may be far too high. {self.next_step}"] if self.may_be_too_high else []
+        return [*doubt, summary, *(f"Warning: {warning}" for warning in self.warnings)]
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _repr_html_(self) -> str:
+        rows = [("<th>Attack</th>", "<th>Broke</th>", "<th>Standing</th>")]
+        rows += [tuple(f"<td>{escape(str(value))}</td>" for value in stage.values()) for stage in self["stages"]]  # type: ignore[misc]
+        paragraphs = "".join(f"<p>{escape(line)}</p>" for line in (*self._lines(), *self.notes))
+        return f"<div>{paragraphs}<table>{''.join('<tr>' + ''.join(row) + '</tr>' for row in rows)}</table></div>"
+
+
+def _by_class(verdicts: Verdicts, names: list[str]) -> list[dict[str, Any]]:
+    counts = (verdicts.label[rows].bincount(minlength=len(names)) for rows in (..., verdicts.correct, verdicts.robust))
+    return [
+        {"label": label, "name": name, "examples": n, "clean_accuracy": clean / n, "robust_accuracy": robust / n}
+        for label, (name, n, clean, robust) in enumerate(zip(names, *(c.tolist() for c in counts), strict=True))
+        if n
+    ]

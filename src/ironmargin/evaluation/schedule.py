@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from ironmargin.attacks.suites import Stage, Suite
+from ironmargin.runtime.borrow import Classifier
 from ironmargin.runtime.console import Bar
-from ironmargin.runtime.guards import Forward
 from ironmargin.settings import format_radius
 
 _CALLS_OF_AN_ADAPTIVE_STAGE = 60
+_CALLS_OF_AN_OWN_ATTACK = 600  # unknown, so it is saved as often as a long one
 _GRADIENT_COST = 2.5  # in forward passes
 
 
@@ -26,11 +27,14 @@ class Step:
     radius: float
     above: float
     is_headline: bool
+    is_check: bool = False  # what it breaks is only warned of
 
     @property
     def calls(self) -> int:
         """Roughly the model calls that a surviving example takes. It only paces progress and saving."""
         budget = self.stage.budget
+        if self.stage.is_own:
+            return _CALLS_OF_AN_OWN_ATTACK
         if "steps" in budget:
             return budget["steps"] * (budget.get("targets") or 1) * budget.get("restarts", 1)
         return budget["queries"] if set(budget) == {"queries"} else _CALLS_OF_AN_ADAPTIVE_STAGE
@@ -52,25 +56,26 @@ def schedule(suite: Suite, eps: float, radii: Sequence[float]) -> list[Step]:
     larger = sorted((radius for radius in radii if radius > eps), reverse=True)
     smaller = sorted((radius for radius in radii if 0 < radius < eps), reverse=True)
     rungs = [(math.inf, eps), *pairwise([math.inf, *larger]), *pairwise([eps, *smaller])]
-    return [
+    steps = [
         Step(stage, index, radius, above, radius == eps)
         for above, radius in rungs
         for index, stage in enumerate(suite.stages)
     ]
+    return steps if suite.check is None else [*steps, Step(suite.check, -1, eps, math.inf, False, is_check=True)]
 
 
 class Meter:
     """Counts the model's calls in examples, and moves a bar with them, so that it moves during an attack of hours."""
 
-    def __init__(self, forward: Forward, bar: Bar) -> None:
+    def __init__(self, forward: Classifier, bar: Bar) -> None:
         self._forward, self._bar = forward, bar
         self._calls = [0, 0]
         self._left = self._per_call = 0.0
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, *extras: Tensor) -> Tensor:
         self._calls[x.requires_grad and torch.is_grad_enabled()] += len(x)
         self._advance(min(self._left, len(x) * self._per_call))
-        return self._forward(x)
+        return self._forward(x, *extras)
 
     def take_calls(self) -> list[int]:
         """The calls without and with a gradient, since the last time of asking."""

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from ironmargin.runs.files import write_tensors
 
-UNBROKEN = -1
-SOUND, ZERO, NON_FINITE = 0, 1, 2  # an example's gradient
+NO_STAGE = -1
 MOST_BYTES_IN_MEMORY = 64 << 20
 
 
@@ -25,18 +24,22 @@ class Verdicts:
 
     label: Tensor
     predicted: Tensor  # on the clean input
-    gradient: Tensor  # SOUND, ZERO or NON_FINITE, on the clean input
+    gradient: Tensor  # the state of its gradient, as in attacks/gradients.py
     error: Tensor  # the highest share of wrong passes seen within the threat's own radius
-    stage: Tensor  # the index of the attack that broke it at that radius, or UNBROKEN
+    stage: Tensor  # the index of the attack that broke it at that radius, or NO_STAGE
     fooled_as: Tensor  # the prediction on its adversarial input, or on the clean one if there is none
     broken_at: Tensor  # the smallest radius that broke it: 0 if it was wrong already, infinite if none did
     next_step: Tensor  # how far through the schedule it is
+    rejected: Tensor  # the index of the last attack that gave an input outside the threat, or NO_STAGE
+    misled: Tensor  # whether only a global search could break it
+    missed: Tensor  # whether the protocol's check broke it
 
     @classmethod
     def before_attack(cls, label: Tensor, predicted: Tensor, error: Tensor, gradient: Tensor) -> "Verdicts":
         broken_at = torch.zeros(len(label), dtype=torch.float64).masked_fill(predicted == label, math.inf)
-        stage = torch.full_like(label, UNBROKEN)
-        return cls(label, predicted, gradient, error, stage, predicted.clone(), broken_at, torch.zeros_like(label))
+        stage = torch.full_like(label, NO_STAGE)
+        known = label, predicted, gradient, error, stage, predicted.clone(), broken_at, torch.zeros_like(label)
+        return cls(*known, **_no_findings(label))
 
     @classmethod
     def joined(cls, parts: Sequence["Verdicts"]) -> "Verdicts":
@@ -48,11 +51,11 @@ class Verdicts:
 
     @property
     def robust(self) -> Tensor:
-        return self.correct & (self.stage == UNBROKEN)
+        return self.correct & (self.stage == NO_STAGE)
 
 
 @dataclass
-class Chunk:
+class Progress:
     """The work so far on consecutive examples. `adversarial[k]` broke the example at `position[k]` of the data."""
 
     start: int
@@ -65,10 +68,15 @@ class Chunk:
         return vars(self.verdicts) | {"position": self.position, "adversarial": self.adversarial, "costs": self.costs}
 
     @classmethod
-    def from_tensors(cls, start: int, tensors: Mapping[str, Tensor]) -> "Chunk":
-        # Copies, since safetensors may map the file, which is about to be replaced.
-        verdicts = Verdicts(*(tensors[field.name].clone() for field in fields(Verdicts)))
-        return cls(start, verdicts, *(tensors[name].clone() for name in ("position", "adversarial", "costs")))
+    def from_tensors(cls, start: int, tensors: Mapping[str, Tensor]) -> "Progress":
+        tensors = {**_no_findings(tensors["label"]), **tensors}  # which version 0.1.0 did not store
+        verdicts = Verdicts(*(tensors[field.name] for field in fields(Verdicts)))
+        return cls(start, verdicts, *(tensors[name] for name in ("position", "adversarial", "costs")))
+
+
+def _no_findings(label: Tensor) -> dict[str, Tensor]:
+    unset = torch.zeros_like(label, dtype=torch.bool)
+    return {"rejected": torch.full_like(label, NO_STAGE), "misled": unset, "missed": unset.clone()}
 
 
 class AdversarialInputs(Mapping[int, Tensor]):
@@ -79,14 +87,14 @@ class AdversarialInputs(Mapping[int, Tensor]):
         self._bytes = 0
         self._spill: Path | None = None
 
-    def add(self, chunk: Chunk, saved_in: Path | None) -> None:
+    def add(self, chunk: Progress, saved_in: Path | None) -> None:
         """Take a finished chunk's inputs. `saved_in` is a file that holds them already."""
         self._bytes += chunk.adversarial.nbytes
         place = chunk.adversarial if self._bytes <= MOST_BYTES_IN_MEMORY else saved_in or self._spilled(chunk)
         rows = sorted((position, row) for row, position in enumerate(chunk.position.tolist()))
         self._places.update({position: (place, row) for position, row in rows})
 
-    def _spilled(self, chunk: Chunk) -> Path:
+    def _spilled(self, chunk: Progress) -> Path:
         if self._spill is None:
             self._spill = Path(tempfile.mkdtemp(prefix="ironmargin-"))
             weakref.finalize(self, shutil.rmtree, self._spill, ignore_errors=True)

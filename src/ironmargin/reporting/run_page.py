@@ -5,24 +5,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ironmargin.errors import InputError
 from ironmargin.formatting import SPLITS, counted, duration, last_part
 from ironmargin.objectives.declared import declared
 from ironmargin.reporting import charts
 from ironmargin.reporting.examples import read_examples
 from ironmargin.reporting.page import render
 from ironmargin.runs.directory import Manifest, RunDirectory
-from ironmargin.runs.files import read_json
+from ironmargin.runs.results import EvaluationRecord
 from ironmargin.runs.yaml_files import dump_yaml
 from ironmargin.runtime.user_code import names_code
-from ironmargin.settings import format_radius
+from ironmargin.threats import threat_from_dict
 
-EVALUATION_FORMAT_VERSION = 1  # the newest that this page can show
-_NEEDED = (
-    *("format_version", "threat", "threat_name", "protocol", "seed", "examples", "clean_accuracy", "robust_accuracy"),
-    *("robust_interval", "balanced_robust_accuracy", "majority_baseline", "warnings", "notes", "stages", "curve"),
-    *("class_names", "classes", "seconds", "hardware"),
-)
 _ATTACKS = {
     "pgd40": "PGD-40 on the margin",
     "margin": "Targeted margin attacks",
@@ -31,23 +24,14 @@ _ATTACKS = {
     "apgd-dlr": "APGD on the DLR loss",
     "fab-t": "Targeted FAB",
     "square": "Square, without gradients",
+    "random": "Random draws",
 }
 
 Record = Mapping[str, Any]
 
 
-def read_evaluation(path: Path) -> dict[str, Any]:
-    record = read_json(path)
-    version = record.get("format_version") if isinstance(record, dict) else None
-    if isinstance(version, int) and version > EVALUATION_FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version}, which is newer than this ironmargin. Upgrade it.")
-    if version is None or not all(key in record for key in _NEEDED):
-        raise InputError(f"{path} is not an evaluation or a comparison. Give what train, evaluate or compare wrote.")
-    return record
-
-
 def evaluation_page(path: Path) -> str:
-    evaluation = read_evaluation(path)
+    evaluation = EvaluationRecord.load(path)
     model, data = evaluation.get("model", {}), evaluation.get("data", {})
     names = [last_part(model.get("weights") or model.get("name", "")), last_part(data.get("name", ""))]
     return render(
@@ -63,10 +47,12 @@ def evaluation_page(path: Path) -> str:
 
 def run_page(directory: RunDirectory) -> str:
     config, manifest, epochs = directory.read_config(), directory.read_manifest(), directory.read_metrics()
-    found = {path.parent: read_evaluation(path) for path in sorted(directory.evaluations.glob("*/evaluation.json"))}
+    found = {
+        path.parent: EvaluationRecord.load(path) for path in sorted(directory.evaluations.glob("*/evaluation.json"))
+    }
     lead: Path | None = directory.evaluations / "final"
     if directory.evaluation.exists():
-        found[directory.evaluations / "final"] = read_evaluation(directory.evaluation)
+        found[directory.evaluations / "final"] = EvaluationRecord.load(directory.evaluation)
     else:
         lead = max(found, key=lambda folder: found[folder]["examples"], default=None)
     evaluation = found.pop(lead) if lead else None
@@ -110,36 +96,20 @@ def _split(evaluation: Record) -> str:
     return SPLITS.get(evaluation.get("data", {}).get("split"), "")
 
 
-def _evaluation_values(evaluation: Record | None, folder: Path | None) -> dict[str, Any]:
+def _evaluation_values(evaluation: EvaluationRecord | None, folder: Path | None) -> dict[str, Any]:
     if evaluation is None:
         return {"evaluation": None}
     curve, classes = evaluation["curve"], evaluation["classes"]
     return {
         "evaluation": evaluation,
         "split": _split(evaluation),
-        "attacker": _attacker(evaluation["threat"], evaluation.get("data", {}).get("kind")),
-        "imbalanced": evaluation["majority_baseline"] > 1 / max(len(classes), 2) + 0.1,
+        "attacker": threat_from_dict(evaluation["threat"]).describe(kind=evaluation.get("data", {}).get("kind")),
+        "imbalanced": evaluation.is_imbalanced,
         "classes": sorted(classes, key=lambda entry: entry["robust_accuracy"]),
         "examples": read_examples(folder, evaluation) if folder else [],
         "radius_chart": curve and charts.svg_address(charts.radius_curve, evaluation),
         "attacks": _ATTACKS,
     }
-
-
-def _attacker(threat: Record, kind: str | None) -> str:
-    """What the threat allows, to follow "An attacker may"."""
-    radius = format_radius(threat["eps"])
-    part = {"image": "pixel value", "table": "column"}.get(kind or "", "input value")
-    if kind == "table":
-        unit = " standard deviations"
-    elif threat["scale"] is not None:
-        unit = " times its scale"
-    else:
-        unit = ", on a scale from 0 to 1" if threat["bounds"] == [0, 1] else ""
-    if threat["norm"] == "linf":
-        return f"change every {part}{' within reach' * (threat['scale'] is not None)} by up to {radius}{unit}"
-    size = {"l2": "a Euclidean length", "l1": "absolute values with a sum"}.get(threat["norm"], "a norm")
-    return f"change the {part}s, as long as the changes have {size} of at most {radius}{unit}"
 
 
 def _run_facts(config: Record, manifest: Manifest, epochs: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:

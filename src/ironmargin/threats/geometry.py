@@ -1,6 +1,6 @@
 """ℓp geometry on magnitudes, [B, D]: `size` is how far each feature moves, and `room` how far it may.
 
-Loops stop early on a CPU only, so that an accelerator never waits for the host.
+Unless it is told that it may stop early, a loop has a fixed length, so that training never waits for a device.
 """
 
 import math
@@ -57,13 +57,13 @@ def soft_threshold(size: Tensor, room: Tensor, eps: float) -> Tensor:
     return shrunk(high)
 
 
-def steepest_first(steepness: Tensor, room: Tensor, goal: Tensor, *, weighted: bool) -> Tensor:
+def steepest_first(steepness: Tensor, room: Tensor, goal: Tensor, *, weighted: bool, stop_early: bool = True) -> Tensor:
     """Move the steepest features, each up to its room, until the moves (times the steepness, if `weighted`) total
     `goal`. Few features are needed as a rule, so only the top ones are sorted."""
     steepness = room.sign().mul_(steepness)
     hopeless = (room * steepness if weighted else room).sum(1, keepdim=True) <= goal
     features = steepness.shape[1]
-    count = 48 if steepness.is_cpu else features
+    count = 48 if stop_early else features
     while True:
         top, order = steepness.topk(min(count, features))
         rate = top if weighted else top.sign()
@@ -76,16 +76,18 @@ def steepest_first(steepness: Tensor, room: Tensor, goal: Tensor, *, weighted: b
     return torch.zeros_like(room).scatter_(1, order, taken).lerp_(room, hopeless.to(room.dtype))
 
 
-def concave_root(function: Callable[[Tensor], Tensor], goal: Tensor, start: Tensor, *, tolerance: float) -> Tensor:
+def concave_root(
+    function: Callable[[Tensor], Tensor], goal: Tensor, start: Tensor, *, tolerance: float, rounds: int = 12
+) -> Tensor:
     """The t ≥ start at which a rising concave function through 0 meets `goal`, or where it levels off; all [B, 1].
 
-    Secants from below never pass the root, so stopping early is safe.
+    Secants from below never pass the root, so it is safe to stop early at a `tolerance` above 0.
     """
     t, last_t, last_value = start, torch.zeros_like(start), torch.zeros_like(start)
-    for _ in range(12):
+    for _ in range(rounds):
         value = function(t)
         short = (goal - value > tolerance * goal) & (value > last_value * (1 + 1e-6))
-        if short.is_cpu and not short.any():
+        if tolerance and not short.any():
             break
         step = short * (goal - value) * ((t - last_t) / torch.where(short, value - last_value, torch.inf))
         t, last_t, last_value = (t + step).clamp_max(FAR), t, value

@@ -105,7 +105,7 @@ class Lp(Threat):
         return delta if self.scale is None else delta * self.unit(delta)
 
     def _ball(self, x: Tensor) -> Ball:
-        return STANDARD_BALLS.get(self.p, Ball)(self, x, tolerance=min(100 * torch.finfo(x.dtype).eps, 1e-3))
+        return STANDARD_BALLS.get(self.p, Ball)(self, x, stop_early=False)
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,11 @@ class Region:
         """The examples themselves."""
         return self.x.new_zeros(rows(self.x).shape)
 
+    def signs(self, generator: torch.Generator) -> Tensor:
+        """A random ±1 for each feature."""
+        bits = torch.randint(2, rows(self.x).shape, generator=generator, device=generator.device, dtype=self.x.dtype)
+        return bits.to(self.x.device).mul_(2).sub_(1)
+
     def sample(self, generator: torch.Generator) -> Tensor:
         """A random point of the set."""
         return self.offset(self.threat.sample(self.x, generator=generator))
@@ -69,12 +74,12 @@ class Region:
 class Ball(Region):
     """An ℓp ball cut by the bounds, which lie `down` (≤ 0) and `up` (≥ 0) from each example.
 
-    A projection may stop short of the radius by the share `tolerance`, which saves a search most of its rounds.
+    With `stop_early`, a projection may end 0.2% short of the radius, which saves a search most of its rounds.
     """
 
-    def __init__(self, threat: Threat, x: Tensor, *, tolerance: float = 2e-3) -> None:
+    def __init__(self, threat: Threat, x: Tensor, *, stop_early: bool = True) -> None:
         super().__init__(threat, x)
-        self.tolerance = tolerance
+        self.stop_early = stop_early
         self.unit = None if threat.scale is None else threat.unit(x)
         low, high = threat.limits(x)
         self.down = self.offset(low.expand_as(x)).clamp_(-FAR, 0)
@@ -133,16 +138,16 @@ class LinfBall(Ball):
 
 class L2Ball(Ball):
     def project(self, offset: Tensor) -> Tensor:
-        return self._stretched(offset, at_most=1.0, tolerance=self.tolerance)
+        return self._stretched(offset, at_most=1.0, tolerance=2e-3, rounds=12 if self.stop_early else 6)
 
     def step(self, offset: Tensor, grad: Tensor, size: Tensor) -> Tensor:
         grad = peak_normalised(grad)
         return self.project(grad.mul_(size / self.norm(grad).clamp_min_(1)).add_(offset))
 
     def extreme(self, grad: Tensor) -> Tensor:
-        return self._stretched(peak_normalised(grad), at_most=FAR, tolerance=min(self.tolerance, 1e-5))
+        return self._stretched(peak_normalised(grad), at_most=FAR, tolerance=1e-5, rounds=12)
 
-    def _stretched(self, heading: Tensor, *, at_most: float, tolerance: float) -> Tensor:
+    def _stretched(self, heading: Tensor, *, at_most: float, tolerance: float, rounds: int) -> Tensor:
         """clamp(t · heading) for the largest t² ≤ at_most inside the ball. Its squared norm is concave in t²."""
 
         def move(square: Tensor) -> Tensor:
@@ -150,7 +155,13 @@ class L2Ball(Ball):
 
         goal = heading.new_full((len(heading), 1), self.eps**2)
         start = (goal / self.norm(heading).square().clamp_min(TINY)).clamp_max(at_most)
-        return move(concave_root(lambda square: self.norm(move(square)).square(), goal, start, tolerance=tolerance))
+
+        def squared_norm(square: Tensor) -> Tensor:
+            return self.norm(move(square)).square()
+
+        return move(
+            concave_root(squared_norm, goal, start, tolerance=tolerance if self.stop_early else 0, rounds=rounds)
+        )
 
 
 class L1Ball(Ball):
@@ -163,7 +174,8 @@ class L1Ball(Ball):
 
     def extreme(self, grad: Tensor) -> Tensor:
         budget = grad.new_full((len(grad), 1), self.eps)
-        return steepest_first(grad.abs(), self.room(grad), budget, weighted=False).copysign_(grad)
+        sizes = steepest_first(grad.abs(), self.room(grad), budget, weighted=False, stop_early=self.stop_early)
+        return sizes.copysign_(grad)
 
 
 STANDARD_BALLS: dict[float, type[Ball]] = {math.inf: LinfBall, 2: L2Ball, 1: L1Ball}

@@ -9,22 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ironmargin.attacks.own import Attack
 from ironmargin.attacks.suites import suite
+from ironmargin.attacks.verifier import Verifier
 from ironmargin.data import Data, Split
 from ironmargin.data.labels import listed
 from ironmargin.errors import InputError
 from ironmargin.evaluation import Evaluation, EvaluationConfig, evaluate
-from ironmargin.evaluation.cautions import for_a_run
-from ironmargin.evaluation.evaluator import borrowed
-from ironmargin.evaluation.journal import Journal, OtherEvaluationError, weights_digest
-from ironmargin.evaluation.judge import Judge, seeded
+from ironmargin.evaluation.diagnostics import advise_for_a_run
 from ironmargin.evaluation.reference import check_reference
 from ironmargin.reporting.tables import as_csv
-from ironmargin.runs.files import locked, write_json, write_tensors, write_text
+from ironmargin.runs.files import locked, write_tensors, write_text
+from ironmargin.runs.journal import Journal, OtherWorkError
+from ironmargin.runtime.batch import Batch
+from ironmargin.runtime.borrow import borrowed, seeded
 from ironmargin.runtime.devices import device_of
+from ironmargin.runtime.fingerprints import weights_digest
 from ironmargin.runtime.world import World
 from ironmargin.settings import format_radius, parse_number
 from ironmargin.threats import Threat
+from ironmargin.threats.lp import is_lp
 
 SHOWN_EXAMPLES = 16
 CURVE_PROTOCOL = "pgd40"  # fast spends most on near misses, and on a curve every example has one
@@ -32,8 +36,13 @@ CURVE_MULTIPLES = (0.5, 1.5, 2, 3)  # of the threat's radius
 CURVE_EXAMPLES = (100, 500)  # the fewest and the most; between them, one example in twenty
 
 
-def check_protocol(config: EvaluationConfig, threat: Threat, data: Data) -> None:
+def check_protocol(config: EvaluationConfig, threat: Threat, data: Data, attacks: Sequence[Attack] = ()) -> None:
     """Refuse a protocol or radius that cannot work, without running a model."""
+    if config.protocol == "none" and not attacks:
+        raise InputError(
+            "The protocol none attacks nothing. Give `ironmargin evaluate` an attack of your own with --attack. "
+            "To skip the evaluation after training, set evaluation.split=none."
+        )
     if config.protocol == "reference":
         check_reference(threat, n_classes=len(data.class_names), input_shape=data.input_shape)
     else:
@@ -51,14 +60,16 @@ def evaluate_split(
     *,
     seed: int,
     out: Path | None,
+    attacks: Sequence[Attack] = (),
+    surrogate: nn.Module | None = None,
     world: World | None = None,
     progress: bool = True,
     replace: bool = True,
     foreign: bool = False,
     about_model: Mapping[str, Any] | None = None,
     arguments: Sequence[str] = ("RUN",),
-) -> dict[str, Any]:
-    """Evaluate, and give the object that `out`/evaluation.json holds.
+) -> Evaluation:
+    """Evaluate, and add to the result what a report needs to know of the model and the data.
 
     The same evaluation in `out` is resumed. Another one is discarded with `replace`, and otherwise refused.
     A `foreign` model is not a run's. `arguments` are those of `ironmargin evaluate` that name the model and the data.
@@ -67,7 +78,15 @@ def evaluate_split(
     rows = _chosen_rows(len(split), config.limit, config.sample, seed)
     chosen = split.subset(rows)
     measure = partial(
-        evaluate, model, threat=threat, seed=seed, batch_size=config.batch_size, progress=progress, world=world
+        evaluate,
+        model,
+        threat=threat,
+        attacks=attacks,
+        surrogate=surrogate,
+        seed=seed,
+        batch_size=config.batch_size,
+        progress=progress,
+        world=world,
     )
     radii = _radii(config, threat)
     curve_size = min(max(len(rows) // 20, CURVE_EXAMPLES[0]), CURVE_EXAMPLES[1])
@@ -78,21 +97,24 @@ def evaluate_split(
     )
     try:
         result = headline()
-    except OtherEvaluationError:
+    except OtherWorkError:
         if not replace or out is None:
             raise
         world.on_writer(Journal(out).discard)
         result = headline()
 
-    record = result.to_dict()
     if not foreign:
-        record["warnings"] = for_a_run(record["warnings"])
+        advise_for_a_run(result)
     if apart and radii:
         few = chosen.subset(_chosen_rows(len(chosen), None, curve_size, seed))
-        record["curve"] = measure(few, protocol=CURVE_PROTOCOL, radii=radii).to_dict()["curve"]
-    overlap = data.overlap_warning() if config.split == "test" else None
-    record["warnings"] += filter(None, [_missing_classes(split, chosen, data, config), overlap, *data.warnings])
-    record |= {
+        result["curve"] = measure(few, protocol=CURVE_PROTOCOL, radii=radii)["curve"]
+    if missing := _missing_classes(split, chosen, data, config):
+        result.warn("missing-classes", missing)
+    if config.split == "test" and (overlap := data.overlap_warning()):
+        result.warn("trained-on", overlap)
+    for warning in data.warnings:
+        result.warn("data", warning)
+    result |= {
         "model": {
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
             "sha256": weights_digest(model),
@@ -111,8 +133,8 @@ def evaluate_split(
         "command": ["ironmargin", "evaluate", *arguments, *_options(threat, config, seed)],
     }
     if out is not None:
-        world.on_writer(lambda: _store(out, record, result, rows, chosen, model))
-    return record
+        world.on_writer(lambda: _store(out, result, rows, chosen, model))
+    return result
 
 
 def _chosen_rows(size: int, limit: int | None, sample: int | None, seed: int) -> Tensor:
@@ -150,7 +172,7 @@ def _options(threat: Threat, config: EvaluationConfig, seed: int) -> list[str]:
         return shown if parse_number(shown) == radius else repr(radius)
 
     options = {
-        "--norm": threat.name,
+        "--norm": threat.name if is_lp(threat) else None,
         "--eps": exact(threat.eps),
         "--protocol": config.protocol,
         "--radii": config.radii if config.radii == "auto" else ",".join(map(exact, config.radii)) or None,
@@ -163,14 +185,12 @@ def _options(threat: Threat, config: EvaluationConfig, seed: int) -> list[str]:
     return [str(part) for option in options.items() if option[1] is not None for part in option]
 
 
-def _store(
-    out: Path, record: dict[str, Any], result: Evaluation, rows: Tensor, chosen: Split, model: nn.Module
-) -> None:
+def _store(out: Path, result: Evaluation, rows: Tensor, chosen: Split, model: nn.Module) -> None:
     with locked(out):
-        write_text(out / "verdicts.csv", _verdicts(result, rows, chosen, record["class_names"]))
+        write_text(out / "verdicts.csv", _verdicts(result, rows, chosen, result["class_names"]))
         if result.adversarial:
-            write_tensors(out / "examples.safetensors", _examples(record, result, rows, chosen, model))
-        write_json(out / "evaluation.json", record)
+            write_tensors(out / "examples.safetensors", _examples(result, rows, chosen, model))
+        result.save(Journal(out).result)
 
 
 def _verdicts(result: Evaluation, rows: Tensor, chosen: Split, class_names: Sequence[str]) -> str:
@@ -191,9 +211,7 @@ def _verdicts(result: Evaluation, rows: Tensor, chosen: Split, class_names: Sequ
     return as_csv([list(columns), *zip(*columns.values(), strict=True)])
 
 
-def _examples(
-    record: dict[str, Any], result: Evaluation, rows: Tensor, chosen: Split, model: nn.Module
-) -> dict[str, Tensor]:
+def _examples(result: Evaluation, rows: Tensor, chosen: Split, model: nn.Module) -> dict[str, Tensor]:
     """The first broken example of each class, then the second of each, and so on."""
     turns, seen = {}, dict.fromkeys(chosen.labels.tolist(), 0)
     for position in result.adversarial:
@@ -207,10 +225,11 @@ def _examples(
         "label": chosen.labels[shown],
         "predicted": result.adversarial_predictions[shown],
     }
-    if record["data"]["kind"] == "image":
+    if result["data"]["kind"] == "image":
         device = device_of(model)
         x, x_adv, y = (examples[key].to(device) for key in ("original", "adversarial", "label"))
         with torch.inference_mode(False), borrowed(model, device) as forward, seeded(device, result.seed):
-            judge = Judge(forward, record["search"]["batch_size"], record["passes"])
-            examples["holds_at_8_bits"] = judge.verify(x, (x_adv * 255).round() / 255, y, result.threat).predicted != y
+            verifier = Verifier(forward, result["search"]["batch_size"], result["passes"])
+            answer, _ = verifier.verify(Batch(x, y), (x_adv * 255).round() / 255, result.threat)
+            examples["holds_at_8_bits"] = answer.predicted != y
     return examples

@@ -6,28 +6,41 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ironmargin.evaluation.journal import Journal, digest, weights_digest
+from ironmargin.attacks.own import Attack, name_of
+from ironmargin.evaluation import Evaluation
+from ironmargin.runs.journal import Journal
+from ironmargin.runtime import user_code
 from ironmargin.runtime.console import say
+from ironmargin.runtime.fingerprints import as_json, digest, weights_digest
 from ironmargin.runtime.world import World
 from ironmargin.workflows.evaluate import check_protocol, evaluate_split
 from ironmargin.workflows.subject import Subject, open_subject, parse_request
 
 
 def evaluate_saved(
-    target: str, options: Mapping[str, Any], *, out: Path | None = None, arguments: Sequence[str] = ()
-) -> tuple[dict[str, Any], Path | None] | None:
+    target: str,
+    options: Mapping[str, Any],
+    *,
+    attacks: Sequence[str] = (),
+    out: Path | None = None,
+    arguments: Sequence[str] = (),
+) -> tuple[Evaluation, Path | None] | None:
     """Evaluate whatever `open_subject` opens. `options` has dotted keys, such as "threat.eps".
 
+    `attacks` are `file.py:function`, as typed on the command line.
     Gives the result and the folder that holds it, or None in the processes that do not write.
     """
     request = parse_request(options)
+    own = [user_code.load(spec, "attack") for spec in attacks]
+    for attack in own:
+        name_of(attack)  # refuses what is no attack, before the data is read
     with World.join(request.device) as world:
         subject = open_subject(target, request)
-        check_protocol(request.evaluation, subject.threat, subject.data)
-        out = out or world.broadcast(_usual_folder(subject))
+        check_protocol(request.evaluation, subject.threat, subject.data, own)
+        out = out or world.broadcast(_usual_folder(subject, own))
         if world.is_writer:
             _introduce([*subject.data.notes, *subject.notes], out, request.evaluation.protocol)
-        record = evaluate_split(
+        result = evaluate_split(
             subject.model.to(world.device),
             subject.data,
             subject.split,
@@ -35,16 +48,17 @@ def evaluate_saved(
             request.evaluation,
             seed=request.seed,
             out=out,
+            attacks=own,
             world=world,
             replace=False,
             foreign=subject.run is None,
             about_model=subject.about,
-            arguments=[target, *arguments],
+            arguments=[target, *arguments, *(part for spec in attacks for part in ("--attack", spec))],
         )
-    return (record, out) if world.is_writer else None
+    return (result, out) if world.is_writer else None
 
 
-def _usual_folder(subject: Subject) -> Path | None:
+def _usual_folder(subject: Subject, attacks: Sequence[Attack]) -> Path | None:
     """A name that the same question gets again, so that repeating a command resumes it."""
     if subject.run is None or not os.access(subject.run.directory.path, os.W_OK):
         return None
@@ -56,6 +70,7 @@ def _usual_folder(subject: Subject) -> Path | None:
         threat.to_dict(),
         config.model_dump(exclude={"batch_size"}),
         subject.request.seed,
+        *as_json(attacks),
     ]
     code = hashlib.sha256(repr(question).encode()).hexdigest()[:8]
     return subject.run.directory.evaluations / f"{config.protocol}-{threat.name}-{threat.eps:.3g}-{code}"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ironmargin.data import Split
 from ironmargin.evaluation import Evaluation, evaluate
-from ironmargin.evaluation.cautions import for_a_run
+from ironmargin.evaluation.diagnostics import advise_for_a_run
 from ironmargin.objectives import Objective, make_objective
 from ironmargin.objectives.declared import declared
 from ironmargin.runs.directory import RunDirectory
@@ -64,6 +64,7 @@ def _measure(
     network = run.model.to(resolve_device(device))
     result = evaluate(network, split, run.threat, protocol=PROTOCOL, seed=seed, class_names=run.manifest.class_names)
     clean, adversarial = _mean_terms(objective, network, split, result, seed)
+    advise_for_a_run(result)
     return {
         "objective": str(objective),
         "threat": str(run.threat),
@@ -77,7 +78,7 @@ def _measure(
         "scaled_loss": factor and factor * (clean + adversarial),
         "clean_error": 1 - result.clean_accuracy,
         "adversarial_error": 1 - result.robust_accuracy,
-        "warnings": [*for_a_run(result.warnings), *examples.warnings],
+        "warnings": [*result.warnings, *examples.warnings],
     }
 
 

@@ -3,24 +3,32 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from itertools import islice
-from typing import Any
+from itertools import islice, zip_longest
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
-from ironmargin.data.split import Split
 from ironmargin.errors import InputError
+from ironmargin.runtime.batch import Batch
+from ironmargin.runtime.tasks import refuse_multi_label
 
 MOST_EXAMPLES = 2048
 FEWEST_EXAMPLES = 64
 MOST_VALUES = 8 << 20
 
-Batch = tuple[Tensor, Tensor]
-
 _EXPECTED = "Give (x, y), a Dataset of (input, label) pairs, or a DataLoader of such batches."
+
+
+@runtime_checkable
+class _Split(Protocol):
+    """A split of ironmargin's own data, which makes its inputs on demand."""
+
+    labels: Tensor
+
+    def inputs(self, indices: Any) -> Tensor: ...
 
 
 def chunk_size(example: Tensor) -> int:
@@ -31,16 +39,18 @@ def chunk_size(example: Tensor) -> int:
 class Examples:
     """Reads the caller's data once, in order. `count` is None if it cannot be known beforehand.
 
-    Inputs come in float32 or wider, and labels as int64 on the CPU.
+    Inputs come in float32 or wider, and labels as int64 on the CPU. Whatever stands between an input and its label,
+    as in (x, mask, y), is a further input of the model.
     """
 
     def __init__(self, data: Any) -> None:
         self.count, batches = _open(data)
-        self._batches = (batch for batch in batches if len(batch[1]))
+        self._batches = (batch for batch in batches if len(batch))
         self._pending = deque(islice(self._batches, 1))
         if not self._pending:
             raise InputError("There are no examples to evaluate.")
-        self.first = self._pending[0][0][0].clone()
+        self.first = self._pending[0].x[0].clone()
+        self._shapes = [each.shape[1:] for each in self._pending[0].tensors]
         self.notes = _loader_notes(data) if isinstance(data, DataLoader) else []
 
     def peek(self, count: int) -> Batch:
@@ -52,32 +62,35 @@ class Examples:
     def chunks(self, size: int) -> Iterator[Batch]:
         """`size` examples at a time, and then the rest."""
         while parts := list(self._take(size)):
-            x, y = (torch.cat(column) for column in zip(*parts, strict=True))
+            batch = Batch.joined(parts)
             del parts
-            yield x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x, y
+            x = batch.x
+            yield batch.at(x.to(torch.promote_types(x.dtype, torch.float32))) if x.is_floating_point() else batch
 
     def _take(self, wanted: int) -> Iterator[Batch]:
         while wanted and (batch := self._pending.popleft() if self._pending else next(self._batches, None)):
-            x, y = batch
-            if x.shape[1:] != self.first.shape:
-                raise InputError(
-                    f"The inputs differ in shape: {list(self.first.shape)} and {list(x.shape[1:])}. "
-                    "Resize or pad them to one shape."
-                )
-            if len(y) > wanted:
-                self._pending.appendleft((x[wanted:], y[wanted:]))
-            yield x[:wanted], y[:wanted]
-            wanted -= min(wanted, len(y))
+            for shape, each in zip_longest(self._shapes, (each.shape[1:] for each in batch.tensors), fillvalue=()):
+                if each != shape:
+                    raise InputError(
+                        f"The inputs differ in shape: {list(shape)} and {list(each)}. Resize or pad them to one shape."
+                    )
+            if len(batch) > wanted:
+                self._pending.appendleft(batch[wanted:])
+            yield batch[:wanted]
+            wanted -= min(wanted, len(batch))
 
 
 def _open(data: Any) -> tuple[int | None, Iterator[Batch]]:
-    if isinstance(data, Split):
-        return len(data), (_batch((data.inputs(rows), data.labels[rows])) for rows in _slices(len(data)))
-    if isinstance(data, tuple | list) and len(data) == 2 and isinstance(data[0], Tensor | np.ndarray):
-        x, y = data
-        if not (x.ndim and isinstance(y, Sized) and getattr(y, "ndim", 1)) or len(x) != len(y):
-            raise InputError(f"Inputs of shape {list(x.shape)} need one label each, not {list(np.shape(y))}.")
-        return len(x), (_batch((x[rows], y[rows])) for rows in _slices(len(x)))  # type: ignore[index]
+    if isinstance(data, _Split):
+        count = len(data.labels)
+        return count, (_batch((data.inputs(rows), data.labels[rows])) for rows in _slices(count))
+    if isinstance(data, tuple | list) and len(data) >= 2 and isinstance(data[0], Tensor | np.ndarray):
+        x = data[0]
+        for part in data[1:]:
+            if not (x.ndim and isinstance(part, Sized) and getattr(part, "ndim", 1)) or len(x) != len(part):
+                what = "label" if part is data[-1] else "row of every further input"
+                raise InputError(f"Inputs of shape {list(x.shape)} need one {what} each, not {list(np.shape(part))}.")
+        return len(x), (_batch([part[rows] for part in data]) for rows in _slices(len(x)))
     if isinstance(data, tuple | list) and any(map(_is_batch, data)):
         return None, map(_batch, data)
     if isinstance(data, DataLoader):
@@ -95,9 +108,9 @@ def _open(data: Any) -> tuple[int | None, Iterator[Batch]]:
 
 def _is_batch(item: Any) -> bool:
     """Whether this is several inputs with a label each, and not one input with its label."""
-    if not isinstance(item, tuple | list) or len(item) != 2:
+    if not isinstance(item, tuple | list) or len(item) < 2:
         return False
-    x, y = item
+    x, y = item[0], item[-1]
     labels = len(y) if isinstance(y, list | tuple) or getattr(y, "ndim", 0) > 0 else 1
     return getattr(x, "ndim", 0) > 1 and len(x) == labels > 1
 
@@ -106,31 +119,32 @@ def _slices(count: int) -> Iterator[slice]:
     return (slice(start, start + FEWEST_EXAMPLES) for start in range(0, count, FEWEST_EXAMPLES))
 
 
-def _tensors(item: Any) -> Batch:
-    if not isinstance(item, tuple | list) or len(item) != 2:
+def _tensors(item: Any) -> list[Tensor]:
+    if not isinstance(item, tuple | list) or len(item) < 2:
         raise InputError(f"The data holds a {type(item).__name__} that is not an (input, label) pair. {_EXPECTED}")
     try:
-        x, y = (part.detach() if isinstance(part, Tensor) else torch.from_numpy(np.array(part)) for part in item)
+        return [part.detach() if isinstance(part, Tensor) else torch.from_numpy(np.array(part)) for part in item]
     except (TypeError, ValueError) as error:
         raise InputError(f"Inputs must be tensors or arrays, and labels class numbers from 0. {_EXPECTED}") from error
-    return x, y.cpu()
 
 
 def _single(item: Any) -> Batch:
-    x, y = _tensors(item)
-    return _batch((x[None], y[None]))
+    return _batch([part[None] for part in _tensors(item)])
 
 
 def _batch(item: Any) -> Batch:
-    x, y = _tensors(item)
+    x, *extras, y = _tensors(item)
     if not x.ndim or y.shape[:1] != x.shape[:1] or math.prod(y.shape[1:]) != 1:
+        refuse_multi_label(y)
         raise InputError(
             f"Inputs of shape {list(x.shape)} need one class number each, not labels of shape {list(y.shape)}. "
-            "For one-hot labels, pass y.argmax(1)."
+            "Labels come last. For one-hot labels, pass y.argmax(1)."
         )
+    if any(each.shape[:1] != x.shape[:1] for each in extras):
+        raise InputError(f"Every further input of the model needs a row for each of the batch's {len(x)} examples.")
     if y.is_floating_point() and not bool((y == y.round()).all()):
         raise InputError("Labels must be whole class numbers from 0, and some are fractions or NaN.")
-    return x, y.reshape(len(x)).long()
+    return Batch(x, y.cpu().reshape(len(x)).long(), tuple(extras))
 
 
 def _loader_notes(loader: DataLoader) -> list[str]:

@@ -1,0 +1,116 @@
+"""Taking one chunk of examples through the schedule of attacks."""
+
+import time
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ironmargin.attacks import gradients
+from ironmargin.attacks.target import Target
+from ironmargin.attacks.verifier import Verifier
+from ironmargin.evaluation.schedule import Meter, Step
+from ironmargin.evaluation.verdicts import Progress, Verdicts
+from ironmargin.runs.runner import Chunk, Runner, Work
+from ironmargin.runtime.batch import Batch
+from ironmargin.threats import Threat
+
+LONG_ATTACK_CALLS = 500  # an attack that takes more for each example is saved every few batches
+BATCHES_BETWEEN_SAVES = 4
+
+
+@dataclass
+class Attacker:
+    """Every process holds the whole chunk and its verdicts, and works on its own share of the rows."""
+
+    runner: Runner
+    verifier: Verifier
+    target: Target
+    threat: Threat
+    steps: list[Step]
+    meter: Meter
+    checks_gradients: bool = True
+    compares_gradients: bool = True  # with finite differences
+    _charged_at: float = field(default_factory=time.monotonic)
+
+    def settle(self, chunk: Chunk) -> Progress:
+        """Run what is left of the schedule, saving whenever the verdicts have changed."""
+        if chunk.saved is None:
+            progress = self._classify(chunk)
+            self.runner.save(chunk, progress.tensors())
+        else:
+            progress = Progress.from_tensors(chunk.start, chunk.saved)
+        verdicts, world = progress.verdicts, self.runner.world
+        total_weight = sum(step.weight for step in self.steps)
+        for number, step in enumerate(self.steps):
+            due = verdicts.robust if step.is_check else verdicts.broken_at == step.above
+            waiting = (due & (verdicts.next_step <= number)).nonzero().squeeze(1)
+            calls = len(waiting) * step.calls * self.verifier.passes // world.size
+            self.meter.begin(f"Attacking with {step}", len(chunk.batch) * step.weight / total_weight, calls)
+            if not len(waiting):
+                continue
+            is_long = step.calls > LONG_ATTACK_CALLS
+            size = BATCHES_BETWEEN_SAVES * self.target.batch_size * world.size if is_long else len(waiting)
+            for rows in waiting.split(world.broadcast(size)):
+                self._attack(chunk, progress, rows, number)
+                self.runner.save(chunk, progress.tensors())
+        self.meter.end()
+        return progress
+
+    def _classify(self, chunk: Chunk) -> Progress:
+        batch, costs = chunk.batch, torch.zeros(3, dtype=torch.float64)
+
+        def classify(batch: Batch, generator: torch.Generator) -> tuple[Tensor, ...]:
+            predicted, error = self.verifier.answer(batch)
+            faults, correct = torch.full_like(batch.y, gradients.SOUND), predicted == batch.y
+            if self.checks_gradients and self.threat.eps > 0 and correct.any():
+                faults[correct] = gradients.gradient_faults(self.verifier, batch[correct], self.threat)
+            return predicted, error, faults
+
+        def compare(batch: Batch, generator: torch.Generator) -> list[Tensor]:
+            return [gradients.is_incomplete(self.verifier, batch, self.threat, generator)]
+
+        predicted, error, faults = self._shared(classify, batch, torch.arange(len(batch)), costs, chunk.start)
+        sound = ((predicted == batch.y.cpu()) & (faults == gradients.SOUND)).nonzero().squeeze(1)
+        if self.compares_gradients and self.threat.eps > 0 and len(sound):
+            # Spread over the chunk, since data is often sorted by class.
+            chosen = sound[:: -(-len(sound) // gradients.COMPARED)]
+            (incomplete,) = self._shared(compare, batch, chosen, costs, chunk.start, 0, 1)
+            faults[chosen] = torch.where(incomplete, gradients.INCOMPLETE, gradients.COMPLETE)
+        verdicts = Verdicts.before_attack(batch.y.cpu(), predicted, error, faults)
+        nothing = batch.x[:0].to("cpu", copy=True)
+        return Progress(chunk.start, verdicts, torch.zeros(0, dtype=torch.int64), nothing, costs)
+
+    def _attack(self, chunk: Chunk, progress: Progress, rows: Tensor, number: int) -> None:
+        step, verdicts = self.steps[number], progress.verdicts
+        threat = self.threat.with_eps(step.radius)
+
+        def work(batch: Batch, generator: torch.Generator) -> tuple[Tensor, ...]:
+            search = step.stage.search(self.target, batch.x, batch.y, threat, generator, batch.extras)
+            (predicted, error), rejected = self.verifier.verify(batch, search.x_adv, threat)  # its claims are ignored
+            return predicted, error, rejected, search.misled, search.x_adv[(predicted != batch.y) & step.is_headline]
+
+        key = chunk.start + int(rows[0]), number + 1
+        predicted, error, rejected, misled, adversarial = self._shared(work, chunk.batch, rows, progress.costs, *key)
+        fooled = predicted != verdicts.label[rows]
+        broken = rows[fooled]
+        verdicts.next_step[rows] = number + 1
+        if step.is_check:
+            verdicts.missed[broken] = True
+            return
+        verdicts.broken_at[broken] = step.radius
+        if step.is_headline:
+            verdicts.stage[broken], verdicts.fooled_as[broken] = step.stage_index, predicted[fooled]
+            verdicts.error[rows] = torch.maximum(verdicts.error[rows], error)
+            verdicts.rejected[rows[rejected]] = step.stage_index
+            verdicts.misled[rows] |= misled
+            progress.position = torch.cat([progress.position, chunk.start + broken])
+            progress.adversarial = torch.cat([progress.adversarial, adversarial])
+
+    def _shared(self, work: Work, batch: Batch, rows: Tensor, costs: Tensor, *key: int) -> list[Tensor]:
+        """`Runner.share`, adding every process's calls and the time to `costs`."""
+        results = self.runner.share(work, batch, rows, *key)
+        calls = map(sum, zip(*self.runner.world.gather(self.meter.take_calls()), strict=True))
+        before, self._charged_at = self._charged_at, time.monotonic()
+        costs += torch.tensor([*calls, self._charged_at - before], dtype=torch.float64)
+        return results

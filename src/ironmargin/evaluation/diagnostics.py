@@ -1,0 +1,126 @@
+"""Reasons not to trust a figure, each with a code and in plain words."""
+
+from collections.abc import Iterator
+
+import torch
+
+from ironmargin.attacks.gradients import TOO_HIGH, warnings_on_gradients
+from ironmargin.attacks.probe import Probe
+from ironmargin.attacks.suites import Suite
+from ironmargin.attacks.verifier import NO_CLASS
+from ironmargin.evaluation.verdicts import Verdicts
+from ironmargin.formatting import counted
+from ironmargin.runs.results import Diagnostic, Result
+from ironmargin.runtime.tasks import is_imbalanced
+from ironmargin.threats import Threat
+
+FEWEST_FOR_SHARES = 20  # with fewer examples, an uneven share of classes is likely to be luck
+GRADIENT_FREE_SHARE = 0.002  # AutoAttack's threshold
+MISSED_SHARE = 0.01  # of the examples, above which a first search's misses are a pattern
+
+
+def diagnose(probe: Probe, verdicts: Verdicts, suite: Suite, protocol: str, threat: Threat) -> Iterator[Diagnostic]:
+    if probe.is_random:
+        yield Diagnostic(
+            "random-outputs",
+            "The model's outputs are random, even in eval mode. An example counts as robust if most of "
+            f"{suite.gradient_samples} passes get it right; a single pass is right {1 - verdicts.error.mean():.1%} of "
+            "the time under these attacks. An attack made for this randomness may do better.",
+        )
+    if lost := int((verdicts.fooled_as == NO_CLASS).sum()):
+        message = f"The model's output is NaN on or near {lost:,} of the examples. They count as not robust."
+        yield Diagnostic("nan-outputs", message)
+    yield from probe.warnings()
+    correct = f"the {int(verdicts.correct.sum()):,} correctly classified examples"
+    yield from warnings_on_gradients(verdicts.gradient, correct, verdicts.robust)
+    yield from _on_searches(verdicts, suite, protocol, threat)
+    yield from _on_accuracy(verdicts, probe.n_classes)
+
+
+def notes_on(verdicts: Verdicts, suite: Suite, has_surrogate: bool) -> Iterator[str]:
+    if has_surrogate:
+        yield "The searches followed the surrogate's gradients. Every verdict is the model's own."
+    for index, stage in enumerate(suite.stages):
+        if stage.is_own and index:
+            broken = counted(int((verdicts.stage == index).sum()), "example")
+            yield f"The attack {stage.name} broke {broken} that the attacks before it had left standing."
+    if (count := _missed(verdicts)) and not _is_a_pattern(count, verdicts):
+        yield f"The fast protocol's margin attack breaks {counted(count, 'more example')}, counted as robust here."
+
+
+def advise_for_a_run(result: Result) -> None:
+    """A model that was trained here has its normalisation and class order on record, so other advice suits it."""
+    for index, (code, message) in enumerate(result.diagnostics):
+        if code == "near-chance":
+            result.warnings[index] = (
+                f"{message.partition(' Unless')[0]} Unless the model is barely trained, training may have failed "
+                "(try a smaller radius or learning rate), or this data is unlike its own."
+            )
+
+
+def _missed(verdicts: Verdicts) -> int:
+    return int((verdicts.missed & verdicts.robust).sum())
+
+
+def _is_a_pattern(count: int, verdicts: Verdicts, share: float = MISSED_SHARE) -> bool:
+    return count > max(1, share * len(verdicts.label))
+
+
+def _on_searches(verdicts: Verdicts, suite: Suite, protocol: str, threat: Threat) -> Iterator[Diagnostic]:
+    broken = {stage.name: int((verdicts.stage == index).sum()) for index, stage in enumerate(suite.stages)}
+    longer = "--protocol autoattack" if protocol == "fast" and threat.p in (1, 2, torch.inf) else "a longer search"
+    for index, stage in enumerate(suite.stages):
+        if count := int(((verdicts.rejected == index) & verdicts.robust).sum()):
+            yield Diagnostic(
+                "invalid-inputs",
+                f"For {counted(count, 'example')}, the attack {stage.name} gave an input outside the threat, or one "
+                f"that is not finite. Those inputs were ignored and the examples count as robust, {TOO_HIGH}.",
+            )
+    if list(broken) == ["random"]:
+        yield Diagnostic(
+            "random-search-only",
+            f"{type(threat).__name__} has no projection, so it was searched by {suite.budget['random']['queries']:,} "
+            f"random draws alone. They miss what is rare, {TOO_HIGH} unless the threat has few points.",
+        )
+    if _is_a_pattern(count := _missed(verdicts), verdicts):
+        yield Diagnostic(
+            "protocol-missed",
+            f"The fast protocol's margin attack breaks {count:,} examples that count as robust here, so this figure "
+            "is too high. It considers every class, and looks past flat spots. Run --protocol fast.",
+        )
+    by_boundaries = broken.get("fab-t", 0) if protocol == "fast" else 0
+    if _is_a_pattern(count := int(verdicts.misled.sum()) + by_boundaries, verdicts):
+        yield Diagnostic(
+            "local-optima",
+            f"Following the gradient missed {count:,} examples that a wider search then broke. The model has flat "
+            f"spots or many local optima: {longer}, or an attack made for this model, may break more.",
+        )
+    if len(broken) > 1 and _is_a_pattern(count := broken.get("square", 0), verdicts, GRADIENT_FREE_SHARE):
+        yield Diagnostic(
+            "masked-gradient",
+            f"The gradient-free attack (Square) broke {count:,} examples that the gradient attacks missed. That is a "
+            f"sign of masked gradients: {longer}, or an attack made for this model, may break more.",
+        )
+
+
+def _on_accuracy(verdicts: Verdicts, n_classes: int) -> Iterator[Diagnostic]:
+    count, clean, chance = len(verdicts.label), float(verdicts.correct.float().mean()), 1 / n_classes
+    if clean <= min(3 * chance, chance + 0.12):
+        yield Diagnostic(
+            "near-chance",
+            f"Clean accuracy is {clean:.1%}, and chance is {chance:.1%}. Unless the model is barely trained, it may "
+            "expect other normalisation (--mean and --std, or im.Normalized) or another class order (--classes).",
+        )
+    if count < FEWEST_FOR_SHARES:
+        return
+    sizes = verdicts.label.unique(return_counts=True)[1].tolist()
+    if len(sizes) > 1 and len(verdicts.predicted.unique()) == 1 and verdicts.predicted[0] != NO_CLASS:
+        message = "The model predicts one class for every example. That is hard to attack, and of no use."
+        yield Diagnostic("one-class", message)
+    if is_imbalanced(sizes):
+        yield Diagnostic(
+            "imbalanced",
+            f"The classes are imbalanced: always answering the largest would score {max(sizes) / count:.1%}, clean "
+            "and robust. Judge the model by its balanced robust accuracy. In training, --set "
+            "training.balance=sampling makes the classes count equally.",
+        )
