@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ironmargin.lazy import lazy_exports
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
@@ -62,7 +64,6 @@ __all__ = [
     "train",
 ]
 
-# Names are imported on first use, so that the theory and `--help` do not wait for torch.
 _SUBPACKAGES = ("attacks", "losses", "theory")
 _EXPORTS = {
     "comparison": "Comparison compare",
@@ -79,12 +80,7 @@ _EXPORTS = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBPACKAGES:
-        return import_module(f"{__name__}.{name}")
-    for module, names in _EXPORTS.items():
-        if name in names.split():
-            return getattr(import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f"{__name__}.{name}") if name in _SUBPACKAGES else lazy_exports(__name__, _EXPORTS)(name)
 
 
 def __dir__() -> list[str]:

@@ -9,8 +9,8 @@ from ironmargin.comparison.design import make_design
 from ironmargin.comparison.noise import pack, pack_labels, paired_gap, unpack
 from ironmargin.comparison.summary import summarise
 from ironmargin.config.settings import read_config
-from ironmargin.reporting.comparison_tables import cautions, finding, gaps_table
-from ironmargin.reporting.results import RunRecord, Score
+from ironmargin.reporting.comparison_tables import finding, gaps_table, warning_sentences
+from ironmargin.reporting.results import Measurement, RunRecord
 from tests.compare.helpers import TINY
 
 
@@ -138,7 +138,7 @@ def with_finals(design, runs, labels, verdicts):
     """The results if every seed of an objective had these (correct, robust) verdicts on examples of these labels."""
     for job in design.final_jobs(runs, Path()):
         correct, robust = verdicts[job.candidate.label]
-        score = Score(
+        score = Measurement(
             examples=len(labels),
             clean_accuracy=correct.mean(),
             robust_accuracy=robust.mean(),
@@ -174,7 +174,7 @@ def with_trials(section, figures, verdicts=None):
     for trial, pair in zip(design.trials("trades") + design.trials("psal"), figures, strict=True):
         clean, robust = pair or (0, 0)
         accuracies = {"clean_accuracy": clean, "robust_accuracy": robust, "balanced_robust_accuracy": robust}
-        score = Score(**accuracies, examples=100, collapsed=clean == robust, warnings=[], correct="", robust="")
+        score = Measurement(**accuracies, examples=100, collapsed=clean == robust, warnings=[], correct="", robust="")
         runs[trial.name_among(runs)] = record(trial, {design.trial.name: score} if pair else {})
     return with_finals(design, runs, np.arange(100) % 10, verdicts) if verdicts else summarise(design, runs)
 
@@ -216,7 +216,7 @@ def test_the_finding_says_what_a_gain_in_robustness_cost():
 
 def test_a_floor_is_never_dropped_in_silence():
     results = with_trials({"min_clean": "trades:training.lr=0.1"}, [None, *FIGURES[1:]])
-    assert results.setting.floor is None and "no floor was applied" in cautions(results)[0]
+    assert results.setting.floor is None and "no floor was applied" in warning_sentences(results)[0]
 
 
 def test_the_interval_by_hand():

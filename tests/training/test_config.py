@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 import ironmargin as im
@@ -67,3 +70,16 @@ def test_options_win_and_another_objective_keeps_the_attack():
     config = parse_config(settings)
     assert config.objective == {"name": "trades", "attack_steps": 3, "beta": 0.5}
     assert (config.training.lr, config.training.epochs) == (0.05, 2)
+
+
+def test_a_mistyped_key_is_refused_before_torch_loads():
+    script = """
+import sys
+from ironmargin.cli.app import main
+for command in (["train", "cifar10-quick"], ["compare", "--data", "digits"]):
+    for key in ("training.epoch", "trainig.lr", "data.lable", "model.wieghts", "evaluation.limt", "threat.epsilon"):
+        assert main([*command, "--set", f"{key}=1"]) == 2
+sys.exit("torch" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("Did you mean")) == (0, 12), done.stderr

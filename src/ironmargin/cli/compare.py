@@ -67,14 +67,17 @@ def compare(
     """Compare objectives on equal terms. Repeat the command to continue it."""
     arguments = locals() | {"assignments": None}
 
-    from ironmargin import comparison
     from ironmargin.config.settings import parse_assignments
+
+    assigned = parse_assignments(assignments or ())  # a mistyped key need not wait for torch
+
+    from ironmargin import comparison
 
     arguments["recipe"], out = comparison.study_source(recipe, out, model_given=model is not None)
     settings = settings_from(arguments)
     flags = {"objectives": objectives, "seeds": seeds, "min_clean": min_clean, "baseline": baseline}
     overrides = {f"compare.{key}": value for key, value in flags.items() if value is not None}
-    study = comparison.read_study(settings, parse_assignments(assignments or ()) | overrides, grid or (), threat=threat)
+    study = comparison.read_study(settings, assigned | overrides, grid or (), threat=threat)
     out = out or comparison.usual_folder(study, recipe)
     if dry_run:
         text, results = comparison.outline(study, out)

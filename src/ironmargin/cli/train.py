@@ -88,6 +88,10 @@ def train(
         objective = None  # a name is among the settings, where --set may have changed it
     if resume and out and resume.resolve() != out.resolve():
         raise InputError("A run continues in its own folder. Give --resume or --out, not both.")
+    if not resume:
+        from ironmargin.config.settings import parse_config
+
+        parse_config(settings)  # a mistake need not wait for the rest of the package to load
     if dry_run:
         from ironmargin.cli.dry_run import print_dry_run
         from ironmargin.workflows.dry_run import dry_run as estimate

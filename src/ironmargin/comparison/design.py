@@ -10,13 +10,13 @@ from ironmargin.comparison.study import Study
 from ironmargin.config.settings import parse_config
 from ironmargin.errors import InputError
 from ironmargin.formatting import settings_text
-from ironmargin.reporting.results import RunRecord, Score
+from ironmargin.reporting.results import Measurement, RunRecord
 from ironmargin.runtime.console import progress
 
 Runs = Mapping[str, RunRecord]
 
 
-def score_of(candidate: Candidate, measure: Measure, runs: Runs) -> Score | None:
+def score_of(candidate: Candidate, measure: Measure, runs: Runs) -> Measurement | None:
     run = runs.get(candidate.name_among(runs))
     return run.scores.get(measure.name) if run else None
 
@@ -70,7 +70,7 @@ class Design:
         scores = [score for trial in self.floor_trials() if (score := score_of(trial, self.trial, runs))]
         return max(scores, key=lambda score: self._rank(score, None)).clean_accuracy if scores else None
 
-    def _rank(self, score: Score, floor: float | None) -> tuple[bool, float, float, float]:
+    def _rank(self, score: Measurement, floor: float | None) -> tuple[bool, float, float, float]:
         """A constant answer ranks last. Below the floor, the nearest to it ranks first."""
         shortfall = max(0.0, (floor or 0) - score.clean_accuracy)
         figure = getattr(score, f"{self.choose.replace('-', '_')}_accuracy")

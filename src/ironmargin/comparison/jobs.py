@@ -21,7 +21,7 @@ from ironmargin.comparison.noise import pack, pack_labels
 from ironmargin.config.settings import merged, parse_config
 from ironmargin.errors import DivergenceError, InputError, IronmarginWarning
 from ironmargin.evaluation import EvaluationConfig
-from ironmargin.reporting.results import RunRecord, Score
+from ironmargin.reporting.results import Measurement, RunRecord
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import write_json
 from ironmargin.runtime import user_code
@@ -56,7 +56,7 @@ class Job:
     headline: Measure | None = None
 
 
-def carry_out(job: Job, device: str | None = None, on_epoch: Callable[[], object] = lambda: None) -> RunRecord:
+def run_job(job: Job, device: str | None = None, on_epoch: Callable[[], object] = lambda: None) -> RunRecord:
     """Whatever of the job was done before is resumed from its folder."""
     candidate, scores = job.candidate, {}
     settings = merged(candidate.settings, {"evaluation": {"split": "none"}} | ({"device": device} if device else {}))
@@ -91,7 +91,7 @@ def carry_out(job: Job, device: str | None = None, on_epoch: Callable[[], object
     )
 
 
-def _scores(job: Job, run: Run) -> Iterator[tuple[str, Score]]:
+def _scores(job: Job, run: Run) -> Iterator[tuple[str, Measurement]]:
     config, directory = parse_config(run.config), RunDirectory(run.path)
     arguments = job.candidate.arguments
     for measure in job.measures:
@@ -106,10 +106,10 @@ def _scores(job: Job, run: Run) -> Iterator[tuple[str, Score]]:
         yield measure.name, _score(record, out / "verdicts.csv", run.config, with_labels=measure == job.headline)
 
 
-def _score(record: dict[str, Any], verdicts: Path, settings: dict[str, Any], *, with_labels: bool) -> Score:
+def _score(record: dict[str, Any], verdicts: Path, settings: dict[str, Any], *, with_labels: bool) -> Measurement:
     with verdicts.open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
-    return Score(
+    return Measurement(
         **{key: record[key] for key in ("examples", "clean_accuracy", "robust_accuracy", "balanced_robust_accuracy")},
         collapsed=len({row["predicted"] for row in rows}) == 1 < len({row["label"] for row in rows}),
         warnings=[without_folders(sentence, settings) for sentence in record["warnings"]],
@@ -119,7 +119,7 @@ def _score(record: dict[str, Any], verdicts: Path, settings: dict[str, Any], *, 
     )
 
 
-def side_by_side(jobs: Sequence[Job], count: int, device_name: str) -> Iterator[tuple[Job, RunRecord]]:
+def run_in_parallel(jobs: Sequence[Job], count: int, device_name: str) -> Iterator[tuple[Job, RunRecord]]:
     """Each job as it ends, `count` at a time. They share out the CPU's threads, and the GPUs unless one is named."""
     _check_portable(jobs)
     device = resolve_device(device_name)
@@ -134,7 +134,7 @@ def side_by_side(jobs: Sequence[Job], count: int, device_name: str) -> Iterator[
                 # Nothing is queued ahead, so Ctrl-C, which reaches the workers too, leaves none with more to do.
                 while waiting and free:
                     job, place = waiting.pop(0), free.pop(0)
-                    running[pool.submit(carry_out, job, place)] = job, place
+                    running[pool.submit(run_job, job, place)] = job, place
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     job, place = running.pop(future)
                     free.append(place)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ironmargin.comparison.design import Design, make_design
-from ironmargin.comparison.jobs import Job, Measure, carry_out, side_by_side
+from ironmargin.comparison.jobs import Job, Measure, run_in_parallel, run_job
 from ironmargin.comparison.study import Study
 from ironmargin.comparison.summary import summarise
 from ironmargin.config.settings import flattened, nested
@@ -71,7 +71,7 @@ def run_study(study: Study, out: Path, *, jobs: int = 1, progress: bool = True) 
         def do(stage: str, waiting: list[Job], measure: Measure) -> None:
             if waiting:
                 write_text(folder / ".gitignore", "*\n")  # so that the results can be committed without the weights
-            for number, (job, record) in enumerate(_carry_out(waiting, jobs, design.device, stage, progress), 1):
+            for number, (job, record) in enumerate(_run_jobs(waiting, jobs, design.device, stage, progress), 1):
                 earlier = runs[job.path.name].scores if job.path.name in runs else {}
                 runs[job.path.name] = record.model_copy(update={"scores": earlier | record.scores})
                 save()
@@ -131,19 +131,19 @@ def _ran_on_other_data(job: Job, runs: dict[str, RunRecord]) -> bool:
     return job.path.name not in runs and any(map(job.candidate.has_settings_of, runs.values()))
 
 
-def _carry_out(
+def _run_jobs(
     waiting: Sequence[Job], jobs: int, device: str, stage: str, shown: bool
 ) -> Iterator[tuple[Job, RunRecord]]:
     with console.progress(f"{stage}s", len(waiting), shown) as bar:
         if min(jobs, len(waiting)) > 1:
-            for outcome in side_by_side(waiting, min(jobs, len(waiting)), device):
+            for outcome in run_in_parallel(waiting, min(jobs, len(waiting)), device):
                 bar.advance()
                 yield outcome
             return
         for job in waiting:
             # The last share is for the scoring.
             shares = [1 / (job.candidate.config["training.epochs"] + 1)] * (job.candidate.config["training.epochs"] + 1)
-            record = carry_out(job, on_epoch=lambda shares=shares: bar.advance(shares.pop()))  # type: ignore[misc]
+            record = run_job(job, on_epoch=lambda shares=shares: bar.advance(shares.pop()))  # type: ignore[misc]
             bar.advance(sum(shares))
             yield job, record
 

@@ -13,7 +13,7 @@ from ironmargin.comparison.noise import class_weights, paired_gap, unpack
 from ironmargin.comparison.study import Study
 from ironmargin.config.settings import flattened, nested
 from ironmargin.data.kinds.named import NAMED
-from ironmargin.reporting.results import Confirmation, Gap, Results, Row, Score, Setting, Spread, Trial
+from ironmargin.reporting.results import Confirmation, Gap, Measurement, Results, Row, Setting, Spread, Trial
 
 _FIGURES = {"clean_accuracy", "robust_accuracy", "balanced_robust_accuracy"}
 
@@ -57,7 +57,7 @@ def summarise(design: Design, runs: Runs) -> Results:
     )
 
 
-def _spread(scores: Sequence[Score | None], figure: str) -> Spread:
+def _spread(scores: Sequence[Measurement | None], figure: str) -> Spread:
     values = [getattr(score, figure) if score else None for score in scores]
     known = [value for value in values if value is not None]
     return Spread(mean=fmean(known) if known else None, deviation=stdev(known) if known[1:] else None, values=values)
@@ -70,7 +70,7 @@ def _trial(design: Design, candidate: Candidate, runs: Runs) -> Trial:
     return Trial(**about, status="diverged" if has_diverged(candidate, runs) else "pending")
 
 
-def _row(design: Design, label: str, finals: list[Candidate], scores: list[Score | None], runs: Runs) -> Row:
+def _row(design: Design, label: str, finals: list[Candidate], scores: list[Measurement | None], runs: Runs) -> Row:
     chosen, floor = finals[0] if finals else None, design.floor(runs)
     trials = [_trial(design, trial, runs) for trial in design.trials(label)]
     reached = [trial.clean_accuracy or 0 for trial in trials if chosen and trial.settings == chosen.point]
@@ -108,7 +108,7 @@ def _confirmation(design: Design, first: Candidate, runs: Runs) -> Confirmation 
 
 
 def _gaps(
-    label: str, ours: Sequence[Score | None], theirs: Sequence[Score | None], weights: np.ndarray | None
+    label: str, ours: Sequence[Measurement | None], theirs: Sequence[Measurement | None], weights: np.ndarray | None
 ) -> Iterator[Gap]:
     """With the examples' `weights`, there is a gap in balanced robust accuracy too."""
     pairs = [(a, b) for a, b in zip(ours, theirs, strict=False) if a and b]

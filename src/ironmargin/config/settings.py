@@ -1,4 +1,7 @@
-"""A run's configuration: its sections, and how recipes, files and options combine into one."""
+"""A run's configuration: its sections, and how recipes, files and options combine into one.
+
+Importing this does not load torch, so that a mistyped key is refused at once.
+"""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -12,10 +15,9 @@ from pydantic import Field, field_validator
 from ironmargin.config import recipes
 from ironmargin.config.threat import ThreatConfig, inherited, normalised
 from ironmargin.data import DataConfig
-from ironmargin.errors import InputError
+from ironmargin.errors import InputError, check_choice
 from ironmargin.evaluation import EvaluationConfig
 from ironmargin.models import ModelConfig
-from ironmargin.objectives import Objective, check_options, objective_class
 from ironmargin.runs.yaml_files import parse_yaml, read_yaml
 from ironmargin.settings import Settings, flattened, parse_number, plain, validated
 from ironmargin.training.config import TrainingConfig
@@ -65,6 +67,8 @@ class Config(Settings):
     @field_validator("objective")
     @classmethod
     def _known_options(cls, section: dict[str, Any]) -> dict[str, Any]:
+        from ironmargin.objectives import check_options, objective_class
+
         name = section.get("name", DEFAULT_OBJECTIVE)
         if not isinstance(name, str):
             raise ValueError("name must be text. Give a class or an instance beside the configuration, as objective=.")
@@ -88,6 +92,8 @@ class Config(Settings):
 
 def _common() -> set[str]:
     """The options that all objectives have."""
+    from ironmargin.objectives import Objective
+
     return {field.name for field in fields(Objective)}
 
 
@@ -130,8 +136,19 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set takes KEY=VALUE, such as objective.nu=0.5, not {assignment!r}.")
+        _check_key(key.strip())
         settings[key.strip()] = parse_yaml(value, f"--set {assignment}", key=key.strip())
     return settings
+
+
+def _check_key(key: str) -> None:
+    """An objective's options are its class's, and are checked with the rest of the configuration."""
+    section, _, name = key.partition(".")
+    if section == "compare":
+        return
+    check_choice("setting", section, Config.model_fields)
+    if name and isinstance(default := Config.model_fields[section].default, Settings):
+        check_choice("setting", key, (f"{section}.{known}" for known in type(default).model_fields))
 
 
 def nested(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ironmargin.attacks.suites import PROTOCOLS as OWN_PROTOCOLS
 from ironmargin.errors import InputError, check_choice
 from ironmargin.settings import Settings, parse_number
 
-PROTOCOLS = (*OWN_PROTOCOLS, "reference")
+# Not taken from attacks.suites, since reading a configuration must not load torch.
+PROTOCOLS = ("pgd40", "fast", "autoattack", "none", "reference")
 
 
 def parse_radii(radii: Any) -> tuple[float, ...]:

@@ -20,7 +20,7 @@ def comparison_page(results: Results) -> str:
         title=f"{', '.join(row.label for row in results.objectives)} on {results.setting.data}",
         results=results,
         finding=content.finding(results),
-        cautions=content.cautions(results),
+        warning_sentences=content.warning_sentences(results),
         tables=content.tables(results),
         plots={
             title: charts.svg_address(draw, results, height=3.9, fit=True)
@@ -35,7 +35,7 @@ def write_comparison(results: Results, folder: Path) -> Path:
     """Write `FILES`, and give the page's path."""
     page, objectives, trials, markdown, latex, *plots = (folder / name for name in FILES)
     paragraphs = [f"{markdown_text(content.finding(results))}\n", *map(as_markdown, content.tables(results))]
-    paragraphs += [f"Warning for {markdown_text(caution)}\n" for caution in content.cautions(results)]
+    paragraphs += [f"Warning for {markdown_text(caution)}\n" for caution in content.warning_sentences(results)]
     write_text(markdown, "\n".join(paragraphs))
     write_text(latex, as_latex(content.main_table(results)))
     write_text(objectives, as_csv(content.objective_records(results)))

@@ -183,7 +183,7 @@ def _standing(results: Results) -> str:
     return f"No objective differs from {setting.baseline} in {name} accuracy by more than the noise."
 
 
-def cautions(results: Results) -> list[str]:
+def warning_sentences(results: Results) -> list[str]:
     """Each distinct warning of the final runs, after the objectives that it concerns."""
     labels: dict[str, list[str]] = {}
     for row in results.objectives:
@@ -201,7 +201,7 @@ def summary_text(results: Results) -> str:
     parts = []
     for table in filter(None, (main_table(results), gaps_table(results), confirmation_table(results))):
         parts += [paragraph(table.caption), as_text(table)]
-    parts += [paragraph(f"Warning for {sentence}") for sentence in cautions(results)]
+    parts += [paragraph(f"Warning for {sentence}") for sentence in warning_sentences(results)]
     return "\n\n".join([*parts, paragraph(finding(results))])
 
 

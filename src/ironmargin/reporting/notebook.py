@@ -43,7 +43,7 @@ def comparison_summary(path: Path, results: Results) -> str:
         "notebook.html",
         headline=comparison_tables.finding(results),
         tables=comparison_tables.tables(results),
-        warnings=comparison_tables.cautions(results),
+        warnings=comparison_tables.warning_sentences(results),
         plots={
             title: charts.svg_address(draw, results, height=3.9, fit=True)
             for title, draw in charts.planes(results).items()

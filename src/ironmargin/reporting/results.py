@@ -13,7 +13,7 @@ FORMAT, FORMAT_VERSION = "ironmargin-comparison", 1
 FILE_NAME = "results.json"
 
 
-class Score(BaseModel):
+class Measurement(BaseModel):
     """One evaluation of one run. `correct` and `robust` hold a bit for each example, in Base64.
 
     A final run also has the examples' `labels`, which a balanced gap needs.
@@ -40,7 +40,7 @@ class RunRecord(BaseModel):
     hardware: str
     version: str
     warnings: list[str]
-    scores: dict[str, Score]
+    scores: dict[str, Measurement]
 
 
 class Trial(BaseModel):

@@ -7,7 +7,6 @@ from pydantic import Field, field_validator
 
 from ironmargin.errors import check_choice
 from ironmargin.settings import Number, Settings
-from ironmargin.training.augment import AUGMENTATIONS
 
 
 class TrainingConfig(Settings):
@@ -55,6 +54,8 @@ class TrainingConfig(Settings):
     @field_validator("augment", mode="before")
     @classmethod
     def _augmentation_names(cls, value: Any) -> Any:
+        from ironmargin.training.augment import AUGMENTATIONS
+
         if isinstance(value, str):
             value = [] if value == "none" else [name.strip() for name in value.split(",")]
         for name in value if isinstance(value, list | tuple) else ():
