@@ -33,6 +33,11 @@ def check_choice(kind: str, name: object, choices: Iterable[str]) -> None:
         raise unknown_name(kind, name, names)
 
 
+def first_line(error: BaseException) -> str:
+    """What another library's exception says, in one line."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional package, or say how to install it."""
     try:

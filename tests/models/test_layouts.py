@@ -1,9 +1,11 @@
 import pytest
 import torch
+import torchvision
 from torch.nn.functional import relu, silu
 
 from ironmargin.errors import InputError
 from ironmargin.models import ModelConfig, build_model
+from tests.models import resnet_references
 from tests.models.wide_references import forward, random_state
 
 X = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -91,3 +93,42 @@ def test_mismatches_are_listed_under_the_checkpoints_own_names(load):
 def test_an_unknown_layout_asks_for_the_model(load):
     with pytest.raises(InputError, match=r"features\.weight.*file\.py:function"):
         load({"features.weight": torch.zeros(3)})
+
+
+def shaken(network):
+    """Its state, with BatchNorm layers that are not the identity."""
+    for name, tensor in network.state_dict().items():
+        if tensor.ndim == 1 and not name.startswith(("mean", "std")):
+            tensor += 0.2 * torch.rand_like(tensor)
+    return network.eval().state_dict()
+
+
+@pytest.mark.parametrize("layout", ["deepmind", "rice", "wong"])
+def test_pre_activation_resnets(load, layout):
+    state = resnet_references.random_state(layout)
+    x = normalised([0.4914, 0.4822, 0.4465], [0.2471, 0.2435, 0.2616]) if layout == "deepmind" else X
+    torch.testing.assert_close(load(state).model(X), resnet_references.forward(layout, state, x), atol=1e-4, rtol=1e-4)
+
+
+def test_madrylabs_layout_brings_its_normalisation(tmp_path):
+    network, mean, std = torchvision.models.resnet18(num_classes=9), torch.rand(3, 1, 1), torch.rand(3, 1, 1) + 0.5
+    state = {f"{copy}model.{key}": value for key, value in shaken(network).items() for copy in ("", "attacker.")}
+    for name in ("normalizer", "attacker.normalize"):
+        state |= {f"{name}.new_mean": mean, f"{name}.new_std": std}
+    torch.save({"model": {f"module.{key}": value for key, value in state.items()}, "epoch": 3}, tmp_path / "best.pt")
+    built = build_model(ModelConfig(weights=tmp_path / "best.pt"), input_shape=(3, 72, 72), n_classes=9)
+    x = torch.rand(2, 3, 72, 72)
+    torch.testing.assert_close(built.model.eval()(x), network((x - mean) / std), atol=1e-4, rtol=1e-4)
+
+
+def test_robustbenchs_file_names_tell_what_the_keys_do_not(tmp_path):
+    state = random_state("trades", blocks=1, width=1)
+
+    def named(name):
+        torch.save(state, tmp_path / name)
+        return build_model(ModelConfig(weights=tmp_path / name), input_shape=(3, 32, 32), n_classes=10).model.eval()
+
+    expected = forward("trades", state, 2 * X - 1, blocks=1, activation=relu)
+    torch.testing.assert_close(named("Hendrycks2019Using.pt")(X), expected)
+    with pytest.raises(InputError, match="no built-in model computes"):
+        named("Ding2020MMA.pt")

@@ -14,7 +14,7 @@ def export(
     run: Annotated[Path, Argument(metavar="RUN", help="The folder that `ironmargin train` wrote.")],
     format: Annotated[
         str | None,
-        Option("--format", metavar="NAME", help="onnx (the default), torch (torch.export) or robustbench (for a WRN)."),
+        Option("--format", metavar="NAME", help="onnx (the default), torch (torch.export), hf or robustbench."),
     ] = None,
     out: Annotated[
         Path | None, Option("--out", metavar="PATH", help="A folder, or a file whose suffix gives the format.")

@@ -46,7 +46,8 @@ class SubjectOptions:
         str,
         Argument(
             metavar="MODEL",
-            help="A run, a checkpoint in a known layout, or a model (such as file.py:function) for --weights.",
+            help="A run, a checkpoint, an ONNX file, a Hugging Face folder, hf:NAME, timm:NAME, torchvision:NAME or "
+            "file.py:function.",
         ),
     ]
     model: options.Model = None

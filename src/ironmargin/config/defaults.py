@@ -8,7 +8,7 @@ from torch import Tensor
 from ironmargin.config.settings import Config, ValidationConfig, flattened, nested, parse_config
 from ironmargin.data import Data
 from ironmargin.models import ModelConfig
-from ironmargin.models.config import TIMM_PREFIX
+from ironmargin.models.kinds import starts_trained
 from ironmargin.objectives import Objective
 from ironmargin.runtime.tasks import is_imbalanced
 from ironmargin.settings import S
@@ -25,10 +25,6 @@ def _filled(settings: S, **defaults: Any) -> S:
 
 def _is_imbalanced(labels: Tensor) -> bool:
     return is_imbalanced(labels.bincount().tolist())
-
-
-def starts_trained(model: ModelConfig) -> bool:
-    return model.weights is not None or (str(model.spec).startswith(TIMM_PREFIX) and model.pretrained)
 
 
 def held_out_count(config: ValidationConfig, data: Data) -> int:

@@ -63,7 +63,8 @@ class Plan:
             progress("Decoding images, once", total, enabled=total > 1000) as bar,
         ):
             while batch := list(islice(items, step)):
-                yield np.stack(list(pool.map(lambda item: images.decode(*item, shape, self.resizing), batch)))
+                decoded = pool.map(lambda item: images.decode(item[0], item[1], shape, self.resizing), batch)
+                yield np.stack(list(decoded))
                 bar.advance(len(batch))
 
     def _convert_array(self, examples: Array, keep: np.ndarray, step: int) -> Iterator[np.ndarray]:

@@ -1,7 +1,7 @@
 """From a `ModelConfig` and the data's shape to a model that takes the inputs the threat is defined on."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
@@ -12,13 +12,14 @@ from torch import nn
 from ironmargin.errors import InputError
 from ironmargin.models.builtin import family_of
 from ironmargin.models.checkpoints import read_weights
-from ironmargin.models.config import PYTHON_SPEC, TIMM_PREFIX, ModelConfig
-from ironmargin.models.file_network import file_network
+from ironmargin.models.class_names import UnmatchedClassError, find_outputs, go_by_position
+from ironmargin.models.config import PYTHON_SPEC, ModelConfig
 from ironmargin.models.heads import head_parameters, probe, resize_head
+from ironmargin.models.kinds import card_of, kind_of
+from ironmargin.models.kinds.base import Card, Order
 from ironmargin.models.matching import load_weights
 from ironmargin.models.normalized import Normalized, as_setting, check_fits
 from ironmargin.models.starting_weights import StartingWeights, read_starting_weights, unwrap_normalized
-from ironmargin.models.timm_network import timm_classes, timm_network, timm_normalisation
 
 Statistics = Callable[[], tuple[Any, Any]]
 
@@ -32,6 +33,8 @@ class Built:
     model: nn.Module
     config: ModelConfig
     notes: tuple[str, ...]
+    start: StartingWeights | None = None
+    is_trained: bool = False  # for these classes, head and all
 
 
 def build_model(
@@ -39,6 +42,7 @@ def build_model(
     *,
     input_shape: Sequence[int],
     n_classes: int,
+    class_names: Sequence[str] = (),
     statistics: Statistics | None = None,
     for_training: bool = False,
     module: nn.Module | None = None,
@@ -47,7 +51,8 @@ def build_model(
     """Builds the model, loads `config.weights` into it and puts the normalisation in front.
 
     `statistics` gives the data's mean and std, and is called only for a built-in model without weights. With
-    `for_training`, a head of the wrong size is replaced. `module` is a ready network to use in place of the spec.
+    `for_training`, a head of the wrong size is replaced, unless a pretrained one has outputs for all the `class_names`,
+    which are kept. `module` is a ready network to use in place of the spec.
     Initial weights follow from `seed`, or else from the global generator's state, which does not advance.
     """
     if config.one_logit and n_classes != 2:
@@ -56,20 +61,22 @@ def build_model(
         config = config.model_copy(update={"spec": PYTHON_SPEC})
     start = None if config.weights is None else read_starting_weights(config, len(input_shape))
     config = _with_defaults(start.config if start else config)
-    n_outputs = 1 if config.one_logit else n_classes
+    card = card_of(config)
+    config = config.model_copy(update=card.settings)
     notes: list[str] = []
+    order = Order(config, input_shape, 1 if config.one_logit else n_classes, for_training, notes)
 
     with torch.random.fork_rng(devices=[]):
         if seed is not None:
             torch.default_generator.manual_seed(seed)
-        model = _network(config, input_shape, n_outputs, for_training, notes) if module is None else module
+        model, is_trained = _network(order, card, class_names) if module is None else (module, False)
         network = model.network if isinstance(model, Normalized) else model
         if start:
-            _load(network, start, input_shape, for_training, notes)
-        if config.needs_users_code or _timm_name(config):
+            is_trained = _load(network, start, input_shape, for_training, notes)
+        if config.needs_users_code or kind_of(config):
             _check_outputs(network, input_shape, n_classes, for_training)
 
-    if normalisation := _normalisation(config, model, start, input_shape, statistics, notes):
+    if normalisation := _normalisation(config, model, start, card, input_shape, statistics, notes):
         mean, std = normalisation
         model = Normalized(network, mean, std)
         # A wide table's statistics would swamp config.yaml. The weights hold them, and the data gives them again.
@@ -77,7 +84,7 @@ def build_model(
             config = config.model_copy(update={"mean": mean, "std": std})
     if isinstance(model, Normalized):
         check_fits(model, input_shape)
-    return Built(model, config, tuple(notes))
+    return Built(model, config, tuple(notes), start, is_trained)
 
 
 def restore_model(
@@ -98,55 +105,44 @@ def restore_model(
     return model
 
 
-def _timm_name(config: ModelConfig) -> str | None:
-    return config.spec.removeprefix(TIMM_PREFIX) if config.spec and config.spec.startswith(TIMM_PREFIX) else None
-
-
 def _with_defaults(config: ModelConfig) -> ModelConfig:
     if config.spec is None:
-        raise InputError("Name a model: a built-in name, timm:NAME or file.py:function.")
-    usual = None if config.needs_users_code or _timm_name(config) else family_of(config.spec).activation
+        raise InputError("Name a model: a built-in name, timm:NAME, torchvision:NAME, hf:NAME or file.py:function.")
+    usual = None if config.needs_users_code or kind_of(config) else family_of(config.spec).activation
     if config.activation is not None and usual is None:
         raise InputError(f"The activation of {config.spec} cannot be changed. Leave that option out.")
     return config.model_copy(update={"activation": config.activation or usual})
 
 
-def _network(
-    config: ModelConfig, input_shape: Sequence[int], n_outputs: int, for_training: bool, notes: list[str]
-) -> nn.Module:
-    assert config.spec is not None
-    if config.spec == PYTHON_SPEC:
+def _network(order: Order, card: Card, class_names: Sequence[str]) -> tuple[nn.Module, bool]:
+    """The network, and whether its published head scores these classes."""
+    if order.spec == PYTHON_SPEC:
         raise InputError(
             "This model was given as a Python module. Pass it again, as model= or --model file.py:function."
         )
-
-    if name := _timm_name(config):
-        pretrained = config.pretrained and config.weights is None
-        if pretrained and not for_training and timm_classes(name) != n_outputs:
-            raise InputError(
-                f"{config.spec} was pretrained on {timm_classes(name)} classes, and the data has {n_outputs}. "
-                "Give --weights, or fine-tune it first with `ironmargin train finetune`."
-            )
-        network = timm_network(name, input_shape, n_outputs, pretrained=pretrained)
-        if pretrained:
-            head = "" if timm_classes(name) == n_outputs else f", with a new head of {n_outputs} outputs"
-            notes.append(f"Using timm's pretrained weights for {name}{head}.")
-        return network
-
-    if config.names_a_file:
-        network = file_network(config.spec, input_shape, n_outputs)
-        if for_training and (found := probe(network, input_shape).n_classes) != max(n_outputs, 2):
-            resize_head(network, input_shape, n_outputs)
-            if config.weights is None:
-                notes.append(f"Replaced the head of {config.spec}: it had {found} outputs, and now has {n_outputs}.")
-        return network
-
-    return family_of(config.spec).build(config.spec, input_shape, n_outputs, config.activation)
+    if (kind := kind_of(order.config)) is None:
+        return family_of(order.spec).build(
+            order.spec, order.input_shape, order.n_outputs, order.config.activation
+        ), False
+    labels = card.labels or ()
+    if not (order.for_training and len(labels) > 1 and class_names) or order.config.one_logit:
+        return kind.network(order), False
+    if len(labels) == order.n_outputs and go_by_position(class_names, labels):
+        return kind.network(order), True
+    try:
+        outputs = find_outputs(class_names, labels)
+    except UnmatchedClassError:
+        return kind.network(order), False
+    network = kind.network(replace(order, n_outputs=len(labels)))
+    resize_head(network, order.input_shape, len(outputs), keep=outputs)
+    order.notes.append(f"Its head has outputs for all {len(outputs)} of the data's classes, and starts from those.")
+    return network, True
 
 
 def _load(
     network: nn.Module, start: StartingWeights, input_shape: Sequence[int], for_training: bool, notes: list[str]
-) -> None:
+) -> bool:
+    """Gives whether the head was loaded too."""
     source = str(start.config.weights)
     head = head_parameters(network, input_shape if start.config.needs_users_code else None)
     their_outputs = load_weights(
@@ -158,6 +154,7 @@ def _load(
         notes.append(
             f"Replaced only the head: {source} has {their_outputs} outputs, and this model has {len(head[0])}."
         )
+    return their_outputs is None
 
 
 def _check_outputs(network: nn.Module, input_shape: Sequence[int], n_classes: int, for_training: bool) -> None:
@@ -173,6 +170,7 @@ def _normalisation(
     config: ModelConfig,
     model: nn.Module,
     start: StartingWeights | None,
+    card: Card,
     input_shape: Sequence[int],
     statistics: Statistics | None,
     notes: list[str],
@@ -183,14 +181,16 @@ def _normalisation(
     assumed = []
     if start and not start.from_run and start.config.activation is None and config.activation is not None:
         assumed.append(f"the activation {config.activation} (model.activation or --activation changes it)")
+    if start and start.layout and start.layout.assumes:
+        assumed.append(start.layout.assumes)
 
     if start and start.normalisation:
         found = start.normalisation
-    elif name := _timm_name(config):
-        found = timm_normalisation(name, input_shape[0])
-    elif start and start.layout:
-        found = start.layout.usual_normalisation(start.tensors)
-    elif not (start or given or config.needs_users_code) and statistics is not None:
+    elif card.normalisation:
+        found = card.normalisation_for(input_shape[0])
+    elif start and start.usual:
+        found = start.usual.mean, start.usual.std
+    elif not (start or given or config.needs_users_code or kind_of(config)) and statistics is not None:
         mean, std = map(torch.as_tensor, statistics())
         found = as_setting(mean, len(input_shape)), as_setting(std.where(std > 0, 1), len(input_shape))
 

@@ -16,6 +16,9 @@ from ironmargin.models.resnet import (
     LARGEST_SMALL_IMAGE,
     PRE_ACTIVATION_DEPTHS,
     Activation,
+    DeepMindBlock,
+    PreActivationBlock,
+    RawShortcutBlock,
     ResNet,
 )
 from ironmargin.models.wrn import WideResNet
@@ -56,27 +59,35 @@ def _wide_resnet(input_shape: Sequence[int], n_outputs: int, *, depth: int, **op
     return WideResNet(input_shape, n_outputs, depth=depth, **options)
 
 
-def _resnets(name: str, depths: Sequence[int], *, pre_activation: bool) -> Family:
+def _resnets(
+    name: str, depths: Sequence[int], block: type[PreActivationBlock] | None = None, activation: str = "relu"
+) -> Family:
     return Family(
         f"{name}-(?P<depth>{'|'.join(map(str, depths))})",
         tuple(f"{name}-{depth}" for depth in depths),
-        partial(ResNet, pre_activation=pre_activation),
-        activation="relu",
+        partial(ResNet, pre_activation=block),
+        activation=activation,
     )
 
 
-_WRN = r"wrn-(?P<depth>\d{1,3})-(?P<width>[1-9]\d?)"
+_WRN = r"wrn-(?P<depth>\d{1,3})-(?P<width>[1-9]\d?)(-(?P<second>[1-9]\d?)-(?P<third>[1-9]\d?))?"
 
 FAMILIES = (
     Family("linear", ("linear",), linear, needs_images=False),
     Family("mlp", ("mlp",), mlp, activation="silu", needs_images=False),
     Family(r"cnn(-(?P<width>[1-9]\d?))?", ("cnn", "cnn-2"), cnn),
     Family(r"rescnn(-(?P<width>[1-9]\d?))?", ("rescnn",), rescnn),
-    _resnets("resnet", tuple(BLOCKS_BY_DEPTH), pre_activation=False),
-    _resnets("preact-resnet", PRE_ACTIVATION_DEPTHS, pre_activation=True),
+    _resnets("resnet", tuple(BLOCKS_BY_DEPTH)),
+    _resnets("preact-resnet", PRE_ACTIVATION_DEPTHS, PreActivationBlock),
+    _resnets("wong-preact-resnet", PRE_ACTIVATION_DEPTHS, RawShortcutBlock),
+    _resnets("dm-preact-resnet", PRE_ACTIVATION_DEPTHS, DeepMindBlock, "silu"),
     Family(_WRN, ("wrn-16-4", "wrn-28-10", "wrn-70-16"), _wide_resnet, activation="silu"),
     Family(f"trades-{_WRN}", ("trades-wrn-34-10",), partial(_wide_resnet, symmetric_padding=True), activation="relu"),
 )
+
+
+def is_built_in(spec: str) -> bool:
+    return any(re.fullmatch(family.pattern, spec) for family in FAMILIES)
 
 
 def family_of(spec: str) -> Family:
@@ -84,7 +95,7 @@ def family_of(spec: str) -> Family:
         if re.fullmatch(family.pattern, spec):
             return family
     names = [name for family in FAMILIES for name in family.examples]
-    raise unknown_name("model", spec, [*names, "timm:NAME", "file.py:function"])
+    raise unknown_name("model", spec, [*names, "timm:NAME", "torchvision:NAME", "hf:NAME", "file.py:function"])
 
 
 def default_spec(kind: str, input_shape: Sequence[int], examples: int) -> str:

@@ -76,6 +76,11 @@ def _read(path: Path) -> Any:
         raise InputError(f"Cannot read the weights {path}: {error.strerror}.") from None
     damaged = InputError(f"{path} is cut off or damaged ({path.stat().st_size:,} bytes). Download or copy it again.")
 
+    if path.suffix.lower() == ".joblib" or re.search(rb"sklearn|xgboost|lightgbm", start[:64]):
+        raise InputError(
+            f"{path} is a pickle, and loading it could run code. If you trust it, write this in model.py, and name "
+            f"model.py:model in its place:\n\nimport joblib\ndef model():\n    return joblib.load({str(path)!r})"
+        )
     if start[8:10] == b'{"':
         try:
             return load_file(path)

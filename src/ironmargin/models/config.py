@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import field_validator
 
+from ironmargin.runtime.user_code import names_code
 from ironmargin.settings import Settings, parse_number
 
 PYTHON_SPEC = "python"
-TIMM_PREFIX = "timm:"
 
 
 class ModelConfig(Settings):
@@ -22,6 +22,8 @@ class ModelConfig(Settings):
     mean: list[Any] | None = None
     std: list[Any] | None = None
     one_logit: bool = False
+    other_classes: Literal["compete", "ignore"] | None = None
+    hf_config: dict[str, Any] | None = None  # recorded, so that a run needs neither the folder nor the Hub again
 
     @field_validator("spec", "weights", mode="before")
     @classmethod
@@ -42,7 +44,11 @@ class ModelConfig(Settings):
 
     @property
     def names_a_file(self) -> bool:
-        return self.spec is not None and not self.spec.startswith(TIMM_PREFIX) and ".py" in self.spec
+        return names_code(self.spec) and not str(self.spec).startswith(("timm:", "torchvision:", "hf:"))
+
+    @property
+    def uses_published_weights(self) -> bool:
+        return self.pretrained and self.weights is None
 
     @property
     def needs_users_code(self) -> bool:

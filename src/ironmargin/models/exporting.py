@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ironmargin.errors import InputError, require
+from ironmargin.errors import InputError, first_line, require
 from ironmargin.models.build import build_model
 from ironmargin.models.builtin import ACTIVATIONS
 from ironmargin.models.config import ModelConfig
+from ironmargin.models.hf_export import write_folder
 from ironmargin.models.layouts import DEEPMIND
 from ironmargin.models.normalized import Normalized
 from ironmargin.runtime.outputs import logits_of
@@ -67,11 +68,9 @@ def _exporter() -> Iterator[None]:
             warnings.simplefilter("ignore", DeprecationWarning)
             yield
     except Exception as error:
-        cause = error.__cause__ or error
-        first_line = next(iter(str(cause).strip().splitlines()), type(cause).__name__)
         raise InputError(
-            f"PyTorch cannot export this model: {first_line}\nIts forward pass must not branch on the input's values "
-            "or on the batch size; and for ONNX, it must use only operators that ONNX has."
+            f"PyTorch cannot export this model: {first_line(error.__cause__ or error)}\nIts forward pass must not "
+            "branch on the input's values or on the batch size; and for ONNX, it must use only operators that ONNX has."
         ) from error
     finally:
         logger.setLevel(level)
@@ -126,7 +125,7 @@ def write_robustbench(source: Exportable, path: Path) -> Runner:
 def robustbench_arguments(config: ModelConfig, input_shape: Sequence[int], n_classes: int) -> dict[str, Any]:
     """What DMWideResNet's constructor needs; `activation_fn` names a class of torch.nn."""
     family, *sizes = str(config.spec).split("-")
-    if family != DEEPMIND.family or config.needs_users_code or config.one_logit:
+    if family != DEEPMIND.family or len(sizes) != 2 or config.needs_users_code or config.one_logit:
         raise InputError(
             f"RobustBench's layout is for wrn-D-W models with one output for each class, and this is {config.spec}. "
             "Use --format onnx or torch."
@@ -153,7 +152,7 @@ def robustbench_arguments(config: ModelConfig, input_shape: Sequence[int], n_cla
 
 @dataclass(frozen=True)
 class Format:
-    suffix: str
+    suffix: str  # empty for a folder
     write: Callable[[Exportable, Path], Runner]
 
 
@@ -161,4 +160,5 @@ FORMATS = {
     "onnx": Format(".onnx", write_onnx),
     "torch": Format(".pt2", write_program),
     "robustbench": Format(".pt", write_robustbench),
+    "hf": Format("", lambda source, path: write_folder(source.model, source.description, path)),
 }

@@ -5,12 +5,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ironmargin.errors import InputError
 from ironmargin.models.normalized import Normalized
 from ironmargin.runtime.devices import device_of
 from ironmargin.runtime.guards import attacking
+from ironmargin.runtime.outputs import logits_of
 
 _WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -21,6 +22,28 @@ class Probe:
 
     n_classes: int
     head: nn.Module | None
+
+
+class HeadSizeError(InputError):
+    """A trained model has `outputs` classes, and the data has another number."""
+
+    def __init__(self, message: str, outputs: int = 0) -> None:
+        super().__init__(message)
+        self.outputs = outputs
+
+
+class FewClasses(nn.Module):
+    """A model with only some of its outputs, so that its other classes cannot win."""
+
+    outputs: Tensor
+
+    def __init__(self, model: nn.Module, outputs: Sequence[int]) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("outputs", torch.tensor(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return logits_of(self.model(x), batch=len(x))[:, self.outputs]
 
 
 def probe(network: nn.Module, input_shape: Sequence[int]) -> Probe:
@@ -60,15 +83,19 @@ def head_parameters(model: nn.Module, input_shape: Sequence[int] | None = None) 
     return [parameter for layer in head_layers(model, input_shape) for parameter in layer.parameters()]
 
 
-def resize_head(network: nn.Module, input_shape: Sequence[int], n_outputs: int) -> None:
-    """Gives the head `n_outputs` freshly initialised outputs, in place."""
+def resize_head(
+    network: nn.Module, input_shape: Sequence[int], n_outputs: int, *, keep: Sequence[int] | None = None
+) -> None:
+    """Gives the head `n_outputs` outputs, in place: those of its own that `keep` lists, or else fresh ones."""
+    rows = list(keep or [0] * n_outputs)
     for layer in head_layers(network, input_shape):
         if isinstance(layer, _WEIGHTED):
-            layer.weight = nn.Parameter(layer.weight.new_empty(n_outputs, *layer.weight.shape[1:]))
+            layer.weight = nn.Parameter(layer.weight.detach()[rows])
             if layer.bias is not None:
-                layer.bias = nn.Parameter(layer.bias.new_empty(n_outputs))
+                layer.bias = nn.Parameter(layer.bias.detach()[rows])
             setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", n_outputs)
-            layer.reset_parameters()
+            if keep is None:
+                layer.reset_parameters()
     if probe(network, input_shape).n_classes != max(n_outputs, 2):
         raise InputError(
             f"The model has no last linear layer to resize to {n_outputs} outputs. "

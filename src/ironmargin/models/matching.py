@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ironmargin.errors import InputError
 from ironmargin.models.checkpoints import Weights, bare_key
+from ironmargin.models.heads import HeadSizeError
 
 _SHOWN = 6
 
@@ -59,10 +60,11 @@ def load_weights(
         )
     their_outputs = len(weights[misshapen[0]]) if other_classes else None
     if other_classes and not replace_head:
-        raise InputError(
+        raise HeadSizeError(
             f"The weights in {source} have {their_outputs} outputs, but the model for this data has "
             f"{len(expected[misshapen[0]])}. To evaluate, list all the checkpoint's classes with --classes; "
-            "to fine-tune, `train --weights` replaces the head."
+            "to fine-tune, `train --weights` replaces the head.",
+            their_outputs or 0,
         )
     if broken := [key for key, tensor in weights.items() if tensor.isnan().any()]:
         raise InputError(f"{source} is from a run that diverged; use an earlier one.{_listed('NaN in', broken)}")

@@ -6,6 +6,7 @@ Layers have the names that CIFAR checkpoints customarily use, so those load with
 from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 Activation = Callable[[], nn.Module]
 
@@ -16,6 +17,17 @@ LARGEST_SMALL_IMAGE = 64
 
 def convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+
+
+class TrailingPadConv2d(nn.Conv2d):
+    """A 3×3 convolution of stride 2 that pads as TensorFlow's SAME does: an even side at its far end only."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3, stride=2, bias=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        height, width = input.shape[-2:]
+        return super().forward(functional.pad(input, (width % 2, 1, height % 2, 1)))
 
 
 def average_pool(x: Tensor) -> Tensor:
@@ -75,11 +87,35 @@ class PreActivationBlock(nn.Module):
         return residual + (x if self.shortcut is None else self.shortcut(activated))
 
 
+class RawShortcutBlock(PreActivationBlock):
+    """As in Wong et al. (2020): every shortcut reads the input before its activation."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        residual = self.conv2(self.activation(self.bn2(self.conv1(self.activation(self.bn1(x))))))
+        return residual + (x if self.shortcut is None else self.shortcut(x))
+
+
+class DeepMindBlock(RawShortcutBlock):
+    """As in Rebuffi et al. (2021): a shortcut that changes shape is 3×3 too, and both pad as TensorFlow does."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, activation: Activation) -> None:
+        super().__init__(inputs, outputs, stride, activation)
+        if stride == 2:
+            self.conv1 = TrailingPadConv2d(inputs, outputs)
+            self.shortcut = nn.Sequential(TrailingPadConv2d(inputs, outputs))
+
+
 class ResNet(nn.Module):
     """Four stages. Images over 64 pixels get ImageNet's stem, which shrinks them fourfold; smaller ones, CIFAR's."""
 
     def __init__(
-        self, input_shape: Sequence[int], n_outputs: int, *, depth: int, activation: Activation, pre_activation: bool
+        self,
+        input_shape: Sequence[int],
+        n_outputs: int,
+        *,
+        depth: int,
+        activation: Activation,
+        pre_activation: type[PreActivationBlock] | None = None,
     ) -> None:
         super().__init__()
         large = min(input_shape[1:]) > LARGEST_SMALL_IMAGE
@@ -88,7 +124,7 @@ class ResNet(nn.Module):
         self.pool = nn.MaxPool2d(3, 2, 1) if large else nn.Identity()
         self.activation = activation()
 
-        block = PreActivationBlock if pre_activation else BottleneckBlock if depth >= 50 else BasicBlock
+        block = pre_activation or (BottleneckBlock if depth >= 50 else BasicBlock)
         channels, stages = 64, []
         for index, count in enumerate(BLOCKS_BY_DEPTH[depth]):
             outputs = (256 if block is BottleneckBlock else 64) * 2**index
@@ -96,7 +132,7 @@ class ResNet(nn.Module):
             stages.append(nn.Sequential(first, *(block(outputs, outputs, 1, activation) for _ in range(count - 1))))
             channels = outputs
         self.layer1, self.layer2, self.layer3, self.layer4 = stages
-        self.bn = nn.BatchNorm2d(channels) if pre_activation else None
+        self.bn = nn.BatchNorm2d(channels) if pre_activation not in (None, RawShortcutBlock) else None
         self.linear = nn.Linear(channels, n_outputs)
 
     def forward(self, x: Tensor) -> Tensor:

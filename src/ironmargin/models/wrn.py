@@ -3,25 +3,14 @@
 from collections.abc import Sequence
 
 from torch import Tensor, nn
-from torch.nn import functional
 
-from ironmargin.models.resnet import Activation, PreActivationBlock, average_pool, convolution
-
-
-class TrailingPadConv2d(nn.Conv2d):
-    """A 3×3 convolution of stride 2 that pads as TensorFlow's SAME does: an even side at its far end only."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, 3, stride=2, bias=False)
-
-    def forward(self, input: Tensor) -> Tensor:
-        height, width = input.shape[-2:]
-        return super().forward(functional.pad(input, (width % 2, 1, height % 2, 1)))
+from ironmargin.models.resnet import Activation, PreActivationBlock, TrailingPadConv2d, average_pool, convolution
 
 
 class WideResNet(nn.Module):
     """Three groups of (depth - 4) / 6 pre-activation blocks, of 16, 32 and 64 times `width` channels.
 
+    `second` and `third` give those groups widths of their own.
     The TRADES authors' network has the same weights but pads its stride-2 convolutions on both sides
     (`symmetric_padding`), which shifts their outputs by a pixel: a checkpoint of one is wrong in the other.
     """
@@ -34,13 +23,15 @@ class WideResNet(nn.Module):
         depth: int,
         width: int,
         activation: Activation,
+        second: int | None = None,
+        third: int | None = None,
         symmetric_padding: bool = False,
     ) -> None:
         super().__init__()
         channels = 16
         self.stem = convolution(input_shape[0], channels, 3)
         self.groups = nn.Sequential()
-        for outputs, stride in ((16 * width, 1), (32 * width, 2), (64 * width, 2)):
+        for outputs, stride in ((16 * width, 1), (32 * (second or width), 2), (64 * (third or width), 2)):
             first = PreActivationBlock(channels, outputs, stride, activation)
             if stride == 2 and not symmetric_padding:
                 first.conv1 = TrailingPadConv2d(channels, outputs)

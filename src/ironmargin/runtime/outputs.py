@@ -16,7 +16,8 @@ _WRAPPER = """Wrap the model so that it returns them:
             self.model = model
 
         def forward(self, x):
-            return self.model(x)[0]  # or wherever the logits are"""
+            output = self.model(x)  # some models return a tuple in train mode only
+            return output[0] if isinstance(output, (tuple, list)) else output  # or wherever the logits are"""
 
 
 def raw_logits(output: Any, *, batch: int | None = None) -> Tensor:

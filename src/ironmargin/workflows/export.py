@@ -1,6 +1,7 @@
 """Writing a run's model in a format that runs without ironmargin, and checking what was written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -23,6 +24,7 @@ from ironmargin.workflows.load import OpenRun, open_run
 CHECKED_INPUTS = 16
 # As a share of the largest logit. Runtimes fuse and reorder float32 arithmetic, which moves logits by about 1e-6.
 TOLERANCE = 1e-3
+_FOLDER_DESCRIPTION = "ironmargin.json"
 
 
 @dataclass(frozen=True)
@@ -67,22 +69,38 @@ def export(
     adversarial = pgd(original, clean, labels, run.threat, steps=10, generator=torch.Generator().manual_seed(0))
     inputs = torch.cat([clean, adversarial]).contiguous()
 
-    with replacing(target) as temporary:
+    is_folder = not FORMATS[format].suffix
+    with (_replacing_files if is_folder else replacing)(target) as temporary:
         exported = FORMATS[format].write(Exportable(run.model, config, inputs[:2], description), temporary)
         description["check"] = {"inputs": origin, "examples": len(clean), **_compare(original, exported, inputs)}
-    description_path = target.with_name(f"{target.name}.json")
+    description_path = target / _FOLDER_DESCRIPTION if is_folder else target.with_name(f"{target.name}.json")
     write_json(description_path, description)
     return Exported(target, description_path, description)
 
 
 def _destination(format: str | None, out: Path) -> tuple[str, Path]:
     """The format and the file. `out` is the file if it has a format's suffix, and otherwise its folder."""
-    implied = None if out.is_dir() else {kind.suffix: name for name, kind in FORMATS.items()}.get(out.suffix.lower())
+    by_suffix = {kind.suffix: name for name, kind in FORMATS.items() if kind.suffix}
+    implied = None if out.is_dir() else by_suffix.get(out.suffix.lower())
     format = format or implied or "onnx"
     check_choice("format", format, FORMATS)
+    suffix = FORMATS[format].suffix
     if implied not in (None, format):
-        raise InputError(f"--format {format} writes a {FORMATS[format].suffix} file, but --out is {out}. Change one.")
-    return format, out if implied else out / f"model{FORMATS[format].suffix}"
+        written = f"a {suffix} file" if suffix else "a folder"
+        raise InputError(f"--format {format} writes {written}, but --out is {out}. Change one.")
+    if not suffix and (out / "config.json").exists() and not (out / _FOLDER_DESCRIPTION).exists():
+        raise InputError(f"{out} holds another model, which this would overwrite. Choose another --out.")
+    return format, out if implied or not suffix else out / f"model{suffix}"
+
+
+@contextmanager
+def _replacing_files(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose files replace those of their names in `folder` if the block succeeds."""
+    with replacing(folder / "config.json") as last:  # it is what makes the folder a model
+        scratch = last.with_name("files")
+        yield scratch
+        for file in scratch.iterdir():
+            file.replace(last if file.name == last.name else folder / file.name)
 
 
 def _check_inputs(run: OpenRun, files: Sequence[Path], settings: Mapping[str, Any]) -> tuple[str, Tensor]:

@@ -9,8 +9,9 @@ from typing import Any
 from torch import nn
 
 from ironmargin.errors import InputError
-from ironmargin.models import ARCHITECTURE_VERSION, ModelConfig, restore_model
+from ironmargin.models import ARCHITECTURE_VERSION, ModelConfig, build_model, restore_model
 from ironmargin.models.config import PYTHON_SPEC
+from ironmargin.models.kinds import card_of, starts_trained
 from ironmargin.runs.directory import Manifest, RunDirectory
 from ironmargin.runtime.devices import resolve_device
 from ironmargin.settings import validated
@@ -36,8 +37,23 @@ def load(path: str | PathLike[str], *, model: nn.Module | str | None = None, dev
 
     Opening a run never executes code that the run names. If its network was your own, pass it again as `model`: a
     module, which is filled with the weights, or "file.py:function".
+
+    `path` may also be an ONNX file, a Hugging Face folder, or a pretrained "hf:NAME", "timm:NAME" or
+    "torchvision:NAME". These take images in [0, 1] that are already resized, and keep their whole head.
     """
+    published = ModelConfig(spec=str(path))
+    if model is None and not RunDirectory.holds_run(Path(path)) and starts_trained(published):
+        return _published(published).to(resolve_device(device))
     return open_run(path, model=model).model.to(resolve_device(device))
+
+
+def _published(config: ModelConfig) -> nn.Module:
+    card = card_of(config)
+    if card.input_shape is None:
+        raise InputError(
+            f"{config.spec} does not say what shape its inputs have. Measure it with `ironmargin evaluate`."
+        )
+    return build_model(config, input_shape=card.input_shape, n_classes=len(card.labels or ()) or 2).model.eval()
 
 
 def open_run(path: str | PathLike[str], *, model: nn.Module | str | None = None) -> OpenRun:

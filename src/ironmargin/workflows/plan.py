@@ -26,6 +26,7 @@ from ironmargin.models import (
     head_parameters,
     restore_model,
 )
+from ironmargin.models.kinds import starts_trained
 from ironmargin.objectives import Objective, check_options, has_own_constructor, objective_class
 from ironmargin.runs.directory import Manifest, OwnObjective, RunDirectory
 from ironmargin.runtime.devices import describe_hardware
@@ -37,6 +38,7 @@ from ironmargin.training.placement import placed
 from ironmargin.training.schedule import Schedule
 from ironmargin.training.step import Stepper
 from ironmargin.workflows.load import open_run
+from ironmargin.workflows.own_preprocessing import for_fine_tuning
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ def make_plan(
     *,
     module: nn.Module | None = None,
     given: Any = None,
+    resuming: bool = False,
     trained: Path | None = None,
     objective: Given | None = None,
     threat: Threat | Sequence[str] | None = None,
@@ -104,6 +107,8 @@ def make_plan(
     kind = class_of(objective)
     check_options(config.objective, kind)
     config = config if trained else defaults.declared_defaults(config, kind)
+    if not resuming and module is None:
+        config = config.model_copy(update={"data": for_fine_tuning(config.data, config.model, given)})
     data = load_data(config.data, given=given)
     threat = config.threat.build(data, threat)
     count = defaults.held_out_count(config.validation, data)
@@ -134,10 +139,10 @@ def make_plan(
 
     built = _built(config, data, len(train), module, trained)
     training = defaults.training_defaults(config.training, built.config, data, train.labels)
-    if training.backbone_lr_scale < 1 and not (defaults.starts_trained(built.config) or built.config.needs_users_code):
+    if training.backbone_lr_scale < 1 and not (starts_trained(built.config) or built.config.needs_users_code):
         warnings.warn(
             f"The backbone has a lower rate, as for fine-tuning, but {built.config.spec} starts from random weights. "
-            "Give a pretrained model with --model timm:NAME or --weights.",
+            "Give a pretrained model with --model timm:NAME or hf:NAME, or --weights.",
             IronmarginWarning,
             stacklevel=2,
         )
@@ -180,6 +185,7 @@ def _built(config: Config, data: Data, examples: int, module: nn.Module | None, 
         return Built(restore_model(model, trained, module=module, **sizes), model, ())
     if model.spec is None and model.weights is None and module is None:
         model = model.model_copy(update={"spec": default_spec(data.kind, data.input_shape, examples)})
+    sizes["class_names"] = data.class_names
     return build_model(model, statistics=data.statistics, for_training=True, module=module, seed=config.seed, **sizes)
 
 

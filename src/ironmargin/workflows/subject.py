@@ -11,19 +11,18 @@ from torch import nn
 
 from ironmargin.config.settings import nested
 from ironmargin.config.threat import ThreatConfig, inherited
-from ironmargin.data import Data, DataConfig, Split, load_data
+from ironmargin.data import Data, DataConfig, Split
 from ironmargin.data.cache import digest_files
-from ironmargin.data.labels import listed
 from ironmargin.errors import InputError
 from ironmargin.evaluation import EvaluationConfig
-from ironmargin.models import ModelConfig, build_model, read_weights
+from ironmargin.models import ModelConfig, read_weights
 from ironmargin.models.checkpoints import weights_file
-from ironmargin.models.config import TIMM_PREFIX
-from ironmargin.models.heads import probe
+from ironmargin.models.kinds import kind_of
 from ironmargin.models.matching import load_weights
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.settings import Settings, validated
 from ironmargin.threats import Threat, norm_order
+from ironmargin.workflows.foreign import model_config, open_foreign
 from ironmargin.workflows.load import OpenRun, open_run
 from ironmargin.workflows.run_data import run_data
 
@@ -91,11 +90,11 @@ class Subject:
 
 
 def open_subject(target: str, request: Request) -> Subject:
-    """Opens a run, a checkpoint's file or a model's spec. No code runs unless `target` or `request` names it."""
+    """Opens a run, a checkpoint's file or any kind of model. No code runs unless `target` or `request` names it."""
     path, weights = Path(target).expanduser(), request.model.weights
     if path.suffix == ".safetensors" and RunDirectory.holds_run(path.parent) and not weights:
         return _from_run(target, path.parent, str(path), request)
-    if RunDirectory.holds_run(path) or (path.is_dir() and not weights):
+    if RunDirectory.holds_run(path) or (path.is_dir() and not (weights or kind_of(ModelConfig(spec=target)))):
         return _from_run(target, path, weights, request)
     return _from_elsewhere(target, request)
 
@@ -116,42 +115,10 @@ def _from_run(target: str, path: Path, weights: str | None, request: Request) ->
 
 
 def _from_elsewhere(target: str, request: Request) -> Subject:
-    config = _model_config(target, request.model)
+    config = model_config(target, request.model)
     if "source" not in request.data.model_fields_set:
         raise InputError(f"{target} is not a run, so it has no data of its own. Name the test data with --data.")
     if request.evaluation.split != "test":
         raise InputError("Only a run has held-out data. Leave out --split, and give the examples as --data.")
-    data = load_data(request.data, for_training=False)
-    built = build_model(config, input_shape=data.input_shape, n_classes=len(data.class_names), seed=request.seed)
-    if not request.data.classes:
-        _check_classes(built.model, data)
-    notes = list(built.notes)
-    if config.weights is None and (config.names_a_file or not config.pretrained):
-        notes.append(f"No weights were loaded: the model is as {target} makes it. Give a checkpoint with --weights.")
-    return Subject(target, request, built.model.eval(), built.config, data, data.unseen(None), notes=tuple(notes))
-
-
-def _check_classes(model: nn.Module, data: Data) -> None:
-    """Names are numbered in order, so one that is missing would shift the labels after it. Indices cannot shift."""
-    names = data.class_names
-    if names != [str(index) for index in range(len(names))]:
-        outputs = probe(model, data.input_shape).n_classes
-        if outputs > len(names):
-            raise InputError(
-                f"The model scores {outputs} classes, but {data.name} has {len(names)} ({listed(names, 10)}), so "
-                f"their outputs are unknown. List all {outputs} in the model's order with --classes."
-            )
-
-
-def _model_config(target: str, given: ModelConfig) -> ModelConfig:
-    """The argument is a model's spec, or else a checkpoint's file, perhaps as FILE:ENTRY."""
-    as_spec = given.model_copy(update={"spec": target})
-    if given.weights or as_spec.names_a_file or target.startswith(TIMM_PREFIX):
-        if given.spec:
-            raise InputError(f"{target} and --model both name the model. Give it once, and its file as --weights.")
-        return as_spec
-    if not any(Path(name).expanduser().is_file() for name in (target, target.rpartition(":")[0])):
-        raise InputError(
-            f"There is no run or checkpoint at {target}. If that names a model, give its checkpoint with --weights."
-        )
-    return given.model_copy(update={"weights": target})
+    built, data = open_foreign(config, request.data, request.seed)
+    return Subject(target, request, built.model.eval(), built.config, data, data.unseen(None), notes=built.notes)

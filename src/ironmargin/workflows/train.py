@@ -112,7 +112,15 @@ def train(
     with World.join(settings.device) as world, ExitStack() as stack:
         # A run that died before it saved any step starts over, from its starting weights.
         trained = wanted.last if resuming and wanted.last.exists() else None
-        plan = make_plan(settings, module=module, given=given, trained=trained, objective=loaded, threat=named_threat)
+        plan = make_plan(
+            settings,
+            module=module,
+            given=given,
+            resuming=resuming,
+            trained=trained,
+            objective=loaded,
+            threat=named_threat,
+        )
         _check_what_comes_last(plan)
         stepper, batches = stack.enter_context(plan.ready(world))
         if plan.own_objective or "code" in plan.threat.to_dict():

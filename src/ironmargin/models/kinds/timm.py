@@ -1,13 +1,21 @@
-"""Networks from timm's registry, with their pretrained weights and normalisation."""
+"""`timm:NAME`: networks from timm's registry, with their pretrained weights and preprocessing."""
 
-from collections.abc import Sequence
+import math
 from difflib import get_close_matches
-from statistics import fmean
 from typing import Any
 
 from torch import nn
 
-from ironmargin.errors import InputError, require
+from ironmargin.errors import InputError, first_line, require
+from ironmargin.models.class_names import imagenet_classes
+from ironmargin.models.config import ModelConfig
+from ironmargin.models.kinds.base import Card, Kind, Order
+
+PREFIX = "timm:"
+
+
+def _name(config: ModelConfig) -> str:
+    return str(config.spec).removeprefix(PREFIX)
 
 
 def _description(name: str) -> Any:
@@ -23,27 +31,36 @@ def _description(name: str) -> Any:
     raise InputError(f"timm has no model called {name!r}. {hint}")
 
 
-def timm_classes(name: str) -> int:
-    """How many classes the pretrained head has."""
-    return int(_description(name).num_classes)
+def card(config: ModelConfig) -> Card:
+    about = _description(_name(config))
+    normalisation = list(about.mean), list(about.std)
+    if not config.uses_published_weights:
+        return Card(normalisation=normalisation)
+    timm_data = require("timm.data", "timm")
+    channels, side = about.input_size[0], about.input_size[-1]
+    scaled = math.floor(side / about.crop_pct)
+    data = {
+        "channels": channels,
+        "image_size": side,
+        "resize": (scaled, scaled) if about.crop_mode == "squash" else scaled,
+        "interpolation": about.interpolation,
+    }
+    steps = timm_data.resolve_data_config(pretrained_cfg=about.to_dict()) | {"mean": (0.0,), "std": (1.0,)}
+    labels = about.label_names or list(imagenet_classes(about.num_classes).values())
+    return Card(data, timm_data.create_transform(**steps), normalisation=normalisation, labels=labels or None)
 
 
-def timm_normalisation(name: str, channels: int) -> tuple[list[float], list[float]]:
-    """The mean and std that the model was pretrained with; averaged, if the images have other channels."""
+def network(order: Order) -> nn.Module:
+    name, input_shape, pretrained = _name(order.config), order.input_shape, order.config.uses_published_weights
     description = _description(name)
-    mean, std = list(description.mean), list(description.std)
-    return (mean, std) if len(mean) == channels else ([fmean(mean)], [fmean(std)])
-
-
-def timm_network(name: str, input_shape: Sequence[int], n_outputs: int, *, pretrained: bool) -> nn.Module:
-    description = _description(name)
-    if len(input_shape) != 3:
-        raise InputError(f"timm's models take images, but an example has shape {list(input_shape)}. Use mlp.")
+    order.require_images()
     if pretrained and not description.has_weights:
         raise InputError(f"timm has no pretrained weights for {name}. Give --weights, or --set model.pretrained=false.")
+    if pretrained:
+        order.check_head(description.num_classes)
     # Transformers are built for one size; timm resamples their position embeddings to it.
     size = {"img_size": tuple(input_shape[1:])} if description.fixed_input_size else {}
-    options = {"num_classes": n_outputs, "in_chans": input_shape[0], **size}
+    options = {"num_classes": order.n_outputs, "in_chans": input_shape[0], **size}
     timm = require("timm", "timm")
     try:
         return timm.create_model(name, pretrained=pretrained, **options)
@@ -56,7 +73,10 @@ def timm_network(name: str, input_shape: Sequence[int], n_outputs: int, *, pretr
         if not pretrained:
             raise
         raise InputError(
-            f"Could not get the pretrained weights of {name}: {str(error).strip().splitlines()[0]}\n"
+            f"Could not get the pretrained weights of {name}: {first_line(error)}\n"
             f"Check the connection, or download {description.hf_hub_id or description.url} elsewhere and give the "
             "file as --weights. --set model.pretrained=false starts from random weights."
         ) from error
+
+
+KIND = Kind(lambda config: str(config.spec).startswith(PREFIX), network, card)

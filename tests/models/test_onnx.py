@@ -1,0 +1,123 @@
+"""ONNX files as other tools write them, against the network that they were made from."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import ironmargin as im
+from ironmargin.models.kinds import onnx as onnx_kind
+from ironmargin.workflows.subject import open_subject, parse_request
+
+onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnx2pytorch")
+
+GENERATOR = torch.Generator().manual_seed(0)
+X = torch.randint(256, (30, 3, 4, 6), generator=GENERATOR) / 255
+KERNEL, WEIGHT = torch.randn(5, 3, 3, 3, generator=GENERATOR), torch.randn(40, 3, generator=GENERATOR) / 4
+THREAT = im.Linf(0.02)
+
+
+class Network(nn.Module):
+    def forward(self, x):
+        return functional.conv2d(x - 0.5, KERNEL).relu().flatten(1) @ WEIGHT
+
+
+Y = Network()(X).argmax(1)
+
+
+def write(path, *, batch="n", channels_last=False, last="Identity", dtype="FLOAT", before=()):
+    helper, types = onnx.helper, onnx.TensorProto
+    constants = {"kernel": KERNEL, "weight": WEIGHT, "half": torch.tensor(0.5), "step": torch.tensor(1 / 255)}
+    constants["flat"] = torch.tensor([-1 if batch == "n" else batch, 40])
+    steps = [("Cast", [], {"to": types.FLOAT}), ("Mul", ["step"], {})] if dtype == "UINT8" else list(before)
+    if channels_last:
+        steps.append(("Transpose", [], {"perm": [0, 3, 1, 2]}))
+    steps += [("Sub", ["half"], {}), ("Conv", ["kernel"], {"kernel_shape": [3, 3]}), ("Relu", [], {})]
+    steps += [("Reshape", ["flat"], {}), ("MatMul", ["weight"], {}), (last, [], {})]
+    graph = helper.make_graph(
+        [helper.make_node(op, [f"v{n}", *more], [f"v{n + 1}"], **keys) for n, (op, more, keys) in enumerate(steps)],
+        "network",
+        [
+            helper.make_tensor_value_info(
+                "v0", getattr(types, dtype), [batch, *((4, 6, 3) if channels_last else (3, 4, 6))]
+            )
+        ],
+        [helper.make_tensor_value_info(f"v{len(steps)}", types.FLOAT, [batch, 3])],
+        [onnx.numpy_helper.from_array(value.numpy(), name) for name, value in constants.items()],
+    )
+    onnx.save(helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]), path)
+    return path
+
+
+@pytest.fixture
+def data(tmp_path):
+    np.savez(tmp_path / "data.npz", x_test=X.numpy(), y_test=Y.numpy())
+    return tmp_path / "data.npz"
+
+
+def gradient(model):
+    x = X.clone().requires_grad_()
+    return torch.autograd.grad(functional.cross_entropy(model(x), Y), x)[0]
+
+
+@pytest.mark.parametrize(
+    "form", [{}, {"channels_last": True}, {"batch": 1}, {"batch": 4}, {"last": "Softmax"}], ids=str
+)
+def test_every_form_gives_the_networks_scores_and_gradients(tmp_path, form):
+    model = im.load(write(tmp_path / "model.onnx", **form))
+    torch.testing.assert_close(model(X).log_softmax(1), Network()(X).log_softmax(1), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(gradient(model), gradient(Network()))
+
+
+def test_every_verdict_is_onnxruntimes(tmp_path):
+    model = im.load(write(tmp_path / "model.onnx"))
+    honest = im.evaluate(model, (X, Y), THREAT, protocol="pgd40", progress=False)
+    assert 0 < honest.robust_accuracy < 1
+    assert torch.equal(honest.robust, im.evaluate(Network(), (X, Y), THREAT, protocol="pgd40", progress=False).robust)
+    model.conversion.register_forward_hook(lambda module, inputs, logits: logits.roll(1, 1))
+    misled = im.evaluate(model, (X, Y), THREAT, protocol="pgd40", progress=False)
+    assert misled.clean_accuracy == 1 and misled.robust_accuracy >= honest.robust_accuracy
+
+
+def test_a_conversion_that_disagrees_or_is_not_possible_is_not_used(tmp_path, data, monkeypatch):
+    def notes(path):
+        subject = open_subject(str(path), parse_request({"data.source": str(data)}))
+        assert subject.model.conversion is None
+        torch.testing.assert_close(subject.model(X), Network()(X), atol=1e-4, rtol=1e-4)
+        return " ".join(subject.notes)
+
+    rounding = [("QuantizeLinear", ["step"], {}), ("DequantizeLinear", ["step"], {})]
+    assert "it is quantised" in notes(write(tmp_path / "int8.onnx", before=rounding))
+    assert "--surrogate" in notes(write(tmp_path / "bytes.onnx", dtype="UINT8"))
+    convert = onnx_kind.convert
+    monkeypatch.setattr(onnx_kind, "convert", lambda *given: nn.Sequential(convert(*given), nn.Tanh()))
+    assert "logits are off by" in notes(write(tmp_path / "model.onnx"))
+
+
+def test_mistakes_are_named(cli, tmp_path, data):
+    (tmp_path / "cut.onnx").write_bytes(write(tmp_path / "model.onnx").read_bytes()[:200])
+    for command, message in (
+        (["evaluate", tmp_path / "cut.onnx", "--data", data], "onnxruntime cannot open"),
+        (["evaluate", tmp_path / "absent.onnx", "--data", data], "There is no file"),
+        (["evaluate", tmp_path / "model.onnx", "--data", "digits"], "shape 3×4×6, and the data's are 1×8×8"),
+        (["train", "--model", tmp_path / "model.onnx", "--data", "digits", "--out", tmp_path / "run"], "not trained"),
+    ):
+        done = cli(*command)
+        assert done.code == 2 and message in done.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spec", ["cnn", "timm:test_vit"])
+def test_our_own_export_scores_as_its_run_does(cli, tmp_path, spec):
+    settings = {"data": {"source": "digits", "image_size": 16}, "model": {"spec": spec, "pretrained": False}}
+    quick = {"training.epochs": 2, "training.optimizer": "adamw", "evaluation.split": "none", "objective": "standard"}
+    run = im.train(settings | quick, out=tmp_path / "run", progress=False, report=False)
+    assert cli("export", run.path, "--out", tmp_path / "model.onnx").code == 0
+    options = ("--data", "digits", "--eps", 0.01, "--limit", 100, "--protocol", "pgd40", "--json")
+    ours, exported = (json.loads(cli("evaluate", path, *options).out) for path in (run.path, tmp_path / "model.onnx"))
+    assert 0 < ours["robust_accuracy"] < ours["clean_accuracy"] == exported["clean_accuracy"]
+    assert exported["robust_accuracy"] == pytest.approx(ours["robust_accuracy"], abs=0.0101)
