@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ironmargin.errors import InputError
-from ironmargin.losses.scores import at_label, check_labels, is_label, over_labels, reduced, smoothed, two_sided
+from ironmargin.losses.scores import at_label, check_labels, is_label, reduced, smoothed, two_sided
+from ironmargin.losses.soft_labels import expected, takes_probabilities
 from ironmargin.runtime.tasks import refuse_multi_label
 from ironmargin.settings import check_number
 
@@ -30,6 +31,12 @@ def _surprise(logits: Tensor, y: Tensor) -> Tensor:
     return -nn.functional.logsigmoid(-rivals)
 
 
+def _capped(surprise: Tensor, k: float, limit: float) -> Tensor:
+    if limit == math.inf:
+        return _from_surprise(surprise, k)
+    return _from_surprise(surprise.clamp_max(limit), k) + math.exp(k * limit) * (surprise - limit).relu()
+
+
 class _CompSum(torch.autograd.Function):
     """The gradient is written out, as exp(ks + log p_j): its two factors can overflow and underflow separately."""
 
@@ -37,10 +44,7 @@ class _CompSum(torch.autograd.Function):
 
     @staticmethod
     def forward(logits: Tensor, y: Tensor, k: float, limit: float) -> Tensor:
-        surprise = _surprise(logits, y)
-        if limit == math.inf:
-            return _from_surprise(surprise, k)
-        return _from_surprise(surprise.clamp_max(limit), k) + math.exp(k * limit) * (surprise - limit).relu()
+        return _capped(_surprise(logits, y), k, limit)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -59,8 +63,17 @@ class _CompSum(torch.autograd.Function):
 
 
 def each_comp_sum(logits: Tensor, y: Tensor, *, tau: float, exponent_cap: float = math.inf) -> Tensor:
-    """Each example's loss, [B], unchecked. It continues linearly in s once (1 − τ)·s passes `exponent_cap`."""
-    return _CompSum.apply(logits, y, 1 - tau, exponent_cap / (1 - tau) if tau < 1 else math.inf)
+    """Each example's loss, [B], unchecked. It continues linearly in s once (1 − τ)·s passes `exponent_cap`.
+
+    y holds class indices, [B], or a weight for each label, [B, n].
+    """
+    k, limit = 1 - tau, exponent_cap / (1 - tau) if tau < 1 else math.inf
+    if not y.is_floating_point():
+        return _CompSum.apply(logits, y, k, limit)
+    # Only the leading class can have a surprise so small that log_softmax rounds it away.
+    top = logits.argmax(1)
+    others = expected(y.masked_fill(is_label(logits, top), 0), -logits.log_softmax(1), lambda s: _capped(s, k, limit))
+    return others + at_label(y, top).squeeze(1) * _CompSum.apply(logits, top, k, limit)
 
 
 def phi_tau(u: Tensor, *, tau: float) -> Tensor:
@@ -69,6 +82,7 @@ def phi_tau(u: Tensor, *, tau: float) -> Tensor:
     return _from_surprise(u.log1p(), 1 - tau)
 
 
+@takes_probabilities
 def comp_sum(
     logits: Tensor,
     y: Tensor,
@@ -113,11 +127,13 @@ def comp_sum(
         scores = scores.masked_fill(~counted.unsqueeze(1), 0)
     check_labels(labels, scores, values=scores.device.type == "cpu")
 
-    def weighted(h: Tensor, label: Tensor) -> Tensor:
-        losses = each_comp_sum(h, label, tau=tau)
-        return losses if weight is None else losses * weight[label]
-
-    losses = over_labels(weighted, smoothed(labels, scores, label_smoothing), scores) * counted
+    targets = smoothed(labels, scores, label_smoothing)
+    if weight is None:
+        losses = each_comp_sum(scores, targets, tau=tau) * counted
+    elif targets.is_floating_point():
+        losses = each_comp_sum(scores, targets * weight, tau=tau) * counted
+    else:
+        losses = each_comp_sum(scores, targets, tau=tau) * weight[targets] * counted
     if reduction == "mean":
         return losses.sum() / (counted if weight is None or soft else weight[labels] * counted).sum()
     return reduced(losses.view(shape), reduction)

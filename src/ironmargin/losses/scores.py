@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ironmargin.errors import InputError, check_choice
+from ironmargin.losses.soft_labels import expected, takes_probabilities
+from ironmargin.losses.soft_labels import over_labels as over_labels
 from ironmargin.runtime.outputs import logits_of
 from ironmargin.runtime.tasks import refuse_multi_label
 
@@ -37,34 +39,48 @@ def differences(scores: Tensor, y: Tensor) -> Tensor:
     return at_label(scores, y) - rivals(scores, y)
 
 
-def centred_rivals(scores: Tensor, y: Tensor) -> Tensor:
-    """The scores shifted to sum to zero, without entry y, [B, n − 1]."""
-    return rivals(scores - scores.mean(1, keepdim=True), y)
+def centred(scores: Tensor) -> Tensor:
+    """The scores shifted to sum to zero, [B, n]."""
+    return scores - scores.mean(1, keepdim=True)
 
 
+@takes_probabilities
 def margin(logits: Tensor, y: Tensor) -> Tensor:
-    """m = h_y − max_{j≠y} h_j. Shapes: logits [B, n] or one logit [B], y [B] → [B]."""
+    """m = h_y − max_{j≠y} h_j. Shapes: logits [B, n] or one logit [B], y [B] or probabilities [B, n] → [B]."""
     scores = two_sided(logits)
+    if y.is_floating_point() and y.ndim == 2:
+        return expected(y, margins(scores))
     return at_label(scores, y).squeeze(1) - scores.masked_fill(is_label(scores, y), -math.inf).max(1).values
 
 
-def over_labels(loss: Callable[..., Tensor], y: Tensor, *scores: Tensor) -> Tensor:
-    """loss(*scores, y) for class indices y, [B]; for class probabilities, [B, n], its weighted mean over the labels."""
-    if not y.is_floating_point():
-        return loss(*scores, y)
-    batch, n = y.shape
-    # Labels of weight 0 get harmless scores, since their loss may be infinite.
-    absent = (y == 0).reshape(-1, 1)
-    repeated = [s.repeat_interleave(n, 0).masked_fill(absent, 0) for s in scores]
-    return (loss(*repeated, torch.arange(n, device=y.device).repeat(batch)).view(batch, n) * y).sum(1)
+def margins(scores: Tensor) -> Tensor:
+    """The margin that each class would have as the label, [B, n]."""
+    best = scores.topk(2, dim=1)
+    return scores - torch.where(is_label(scores, best.indices[:, 0]), best.values[:, 1:], best.values[:, :1])
+
+
+def of_margin(function: Callable[[Tensor], Tensor], scores: Tensor, y: Tensor) -> Tensor:
+    """An elementwise function of the margin, [B], for class indices or probabilities."""
+    return expected(y, margins(scores), function) if y.is_floating_point() else function(margin(scores, y))
+
+
+def sum_over_rivals(function: Callable[[Tensor], Tensor], values: Tensor, y: Tensor) -> Tensor:
+    """Σ_{j≠y} function(values_j), [B], for class indices or probabilities."""
+    if y.is_floating_point():
+        return expected(y.sum(1, keepdim=True) - y, values, function)
+    return function(rivals(values, y)).sum(1)
+
+
+def probabilities(y: Tensor, scores: Tensor) -> Tensor:
+    """Class indices or probabilities as probabilities, [B, n]."""
+    return y if y.is_floating_point() else is_label(scores, y).to(scores.dtype)
 
 
 def smoothed(y: Tensor, scores: Tensor, amount: float) -> Tensor:
     """The labels with a share `amount` of their probability spread evenly over the classes."""
     if amount == 0:
         return y
-    probabilities = y if y.is_floating_point() else is_label(scores, y).to(scores.dtype)
-    return probabilities * (1 - amount) + amount / scores.shape[1]
+    return probabilities(y, scores) * (1 - amount) + amount / scores.shape[1]
 
 
 def check_labels(y: Tensor, scores: Tensor, *, values: bool) -> None:

@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ironmargin.errors import InputError
-from ironmargin.losses.scores import at_label, is_label
+from ironmargin.losses.scores import is_label, probabilities
+from ironmargin.losses.soft_labels import expected, takes_probabilities
 from ironmargin.objectives.base import Objective, cross_entropy
 from ironmargin.settings import check_flag, check_number
 
@@ -46,9 +48,11 @@ class TRADES(_Regularised):
         super().__post_init__()
         check_flag("binary", self.binary)
 
+    @takes_probabilities
     def clean_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         return cross_entropy(logits, y)
 
+    @takes_probabilities
     def adversarial_loss(self, logits: Tensor, adversarial_logits: Tensor, y: Tensor) -> Tensor:
         if not self.binary:
             return self.beta * _kl_divergence(logits, adversarial_logits)
@@ -73,15 +77,18 @@ class MART(_Regularised):
 
     _theory_name = "mart"
 
+    @takes_probabilities
     def clean_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         return logits.new_zeros(len(logits))
 
+    @takes_probabilities
     def adversarial_loss(self, logits: Tensor, adversarial_logits: Tensor, y: Tensor) -> Tensor:
-        log_q = adversarial_logits.log_softmax(1)
-        rival = log_q.masked_fill(is_label(log_q, y), -math.inf).argmax(1)
-        log_all_but_rival = log_q.masked_fill(is_label(log_q, rival), -math.inf).logsumexp(1)
-        doubt = 1 - at_label(logits.softmax(1), y).squeeze(1)
-        boosted = -at_label(log_q, y).squeeze(1) - log_all_but_rival
+        log_q, y = adversarial_logits.log_softmax(1), probabilities(y, logits)
+        # The leading class is the rival of every label but itself, whose rival is the runner-up.
+        first, second = (is_label(log_q, rank) for rank in log_q.topk(2, dim=1).indices.unbind(1))
+        all_but_first, all_but_second = (log_q.masked_fill(c, -math.inf).logsumexp(1, True) for c in (first, second))
+        boosted = expected(y, -log_q - torch.where(first, all_but_second, all_but_first))
+        doubt = expected(y, 1 - logits.softmax(1))
         return boosted + self.beta * _kl_divergence(logits, adversarial_logits) * doubt
 
 
@@ -96,8 +103,12 @@ class SCORE(_Regularised):
 
     _theory_name = "score"
 
+    @takes_probabilities
     def clean_loss(self, logits: Tensor, y: Tensor) -> Tensor:
-        return (logits.softmax(1) - is_label(logits, y).to(logits.dtype)).square().sum(1)
+        y = probabilities(y, logits)
+        # The mean square distance to one-hot rows is that to their mean, plus their variance.
+        return ((logits.softmax(1) - y).square() + y * (1 - y)).sum(1)
 
+    @takes_probabilities
     def adversarial_loss(self, logits: Tensor, adversarial_logits: Tensor, y: Tensor) -> Tensor:
         return self.beta * (adversarial_logits.softmax(1) - logits.softmax(1)).square().sum(1)

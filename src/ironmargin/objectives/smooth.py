@@ -1,6 +1,5 @@
 """The papers' smooth adversarial losses: a clean loss, plus ν times how far an attack can move the scores."""
 
-from abc import abstractmethod
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,8 @@ from ironmargin.errors import InputError, check_choice
 from ironmargin.losses import auxiliaries
 from ironmargin.losses.auxiliaries import EXPONENT_CAP, Auxiliary, capped_exponential
 from ironmargin.losses.comp_sums import each_comp_sum
-from ironmargin.losses.scores import centred_rivals, differences, margin
+from ironmargin.losses.scores import centred, differences, margin, margins, of_margin, rivals, sum_over_rivals
+from ironmargin.losses.soft_labels import expected, over_labels, takes_probabilities
 from ironmargin.objectives.base import Objective
 from ironmargin.settings import check_flag, check_number
 
@@ -32,12 +32,24 @@ class _Smooth(Objective):
     def _h(self, logits: Tensor) -> Tensor:
         return logits.softmax(1) if self.scores == "softmax" else logits
 
-    @abstractmethod
     def _movement(self, before: Tensor, after: Tensor, y: Tensor) -> Tensor:
         """The vector, [B, k], whose length is the smooth term."""
+        return differences(after - before, y)
 
+    def _squared_lengths(self, before: Tensor, after: Tensor) -> Tensor:
+        """The squared length of `_movement` under every label, [B, n]."""
+        # Σ_j (c_y − c_j)² = n·c_y² + Σ_j c_j² when c sums to zero.
+        squares = centred(after - before).square()
+        return squares.shape[1] * squares + squares.sum(1, keepdim=True)
+
+    @takes_probabilities
     def adversarial_loss(self, logits: Tensor, adversarial_logits: Tensor, y: Tensor) -> Tensor:
-        movement = self._movement(self._h(logits), self._h(adversarial_logits), y)
+        before, after = self._h(logits), self._h(adversarial_logits)
+        if y.is_floating_point():
+            squares = self._squared_lengths(before, after)
+            # Where nothing moved, the mask keeps the square root's infinite slope out of the gradient.
+            return self.nu * expected(y, squares if self.squared else squares.masked_fill(squares <= 0, 0).sqrt())
+        movement = self._movement(before, after, y)
         # vector_norm's gradient at 0 is 0, where a square root's would be NaN.
         return self.nu * (movement.square().sum(1) if self.squared else torch.linalg.vector_norm(movement, dim=1))
 
@@ -64,11 +76,9 @@ class AdvCompSum(_Smooth):
         super().__post_init__()
         check_number("tau", self.tau, at_least=0)
 
+    @takes_probabilities
     def clean_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         return each_comp_sum(self._h(logits) / self.rho, y, tau=self.tau, exponent_cap=EXPONENT_CAP)
-
-    def _movement(self, before: Tensor, after: Tensor, y: Tensor) -> Tensor:
-        return differences(after - before, y)
 
     def __str__(self) -> str:
         return f"ADV-COMP-SUM (τ = {self.tau:g}, {self._settings()})"
@@ -99,29 +109,41 @@ class PSAL(_Smooth):
         check_choice("form", self.form, ("sum", "max", "constrained", "binary"))
         auxiliaries.auxiliary(self.auxiliary)
 
-    def _margins(self, h: Tensor, y: Tensor) -> Tensor:
-        """What Φ is applied to and summed over, [B, k]."""
-        if self.form == "sum":
-            return differences(h, y)
-        if self.form == "constrained":
-            return -centred_rivals(h, y)
-        if self.form == "binary" and h.shape[1] != 2:
-            raise InputError(f'PSAL\'s binary form needs two classes, not {h.shape[1]}. Use form="max" or "sum".')
-        return margin(h, y).unsqueeze(1)
+    def _h(self, logits: Tensor) -> Tensor:
+        if self.form == "binary" and logits.shape[1] != 2:
+            raise InputError(f'PSAL\'s binary form needs two classes, not {logits.shape[1]}. Use form="max" or "sum".')
+        return super()._h(logits)
 
+    @takes_probabilities
     def clean_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         shape = capped_exponential if self.auxiliary == "exponential" else self.auxiliary
-        return auxiliaries.auxiliary(shape, rho=self.rho)(self._margins(self._h(logits), y)).sum(1)
+        phi, h = auxiliaries.auxiliary(shape, rho=self.rho), self._h(logits)
+        if self.form == "sum":
+            return over_labels(lambda scores, label: phi(differences(scores, label)).sum(1), y, h)
+        if self.form == "constrained":
+            return sum_over_rivals(phi, -centred(h), y)
+        return of_margin(phi, h, y)
 
     def _movement(self, before: Tensor, after: Tensor, y: Tensor) -> Tensor:
-        if self.form in ("sum", "constrained"):
-            return self._margins(after - before, y)
+        if self.form == "sum":
+            return super()._movement(before, after, y)
+        if self.form == "constrained":
+            return rivals(centred(after - before), y)
         # x is in its own ball, so the infimum is never above m(x).
-        return (self._margins(before, y) - self._margins(after, y)).relu()
+        return (margin(before, y) - margin(after, y)).relu().unsqueeze(1)
 
+    def _squared_lengths(self, before: Tensor, after: Tensor) -> Tensor:
+        if self.form == "sum":
+            return super()._squared_lengths(before, after)
+        if self.form == "constrained":
+            squares = centred(after - before).square()
+            return squares.sum(1, keepdim=True) - squares
+        return (margins(before) - margins(after)).relu().square()
+
+    @takes_probabilities
     def attack_score(self, logits: Tensor, adversarial_logits: Tensor, y: Tensor) -> Tensor:
         if self.form in ("sum", "constrained"):
-            return self.adversarial_loss(logits, adversarial_logits, y)
+            return over_labels(self.adversarial_loss, y, logits, adversarial_logits)
         # The term is flat wherever the margin has risen, which half of all random starts do.
         return -margin(self._h(adversarial_logits), y)
 

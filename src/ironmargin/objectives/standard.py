@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ironmargin.losses.auxiliaries import EXPONENT_CAP
 from ironmargin.losses.comp_sums import each_comp_sum
+from ironmargin.losses.soft_labels import takes_probabilities
 from ironmargin.objectives.base import Objective
 from ironmargin.settings import check_number
 from ironmargin.threats import Linf, Threat
@@ -32,6 +33,7 @@ class Standard(Objective):
         super().__post_init__()
         check_number("tau", self.tau, at_least=0)
 
+    @takes_probabilities
     def clean_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         return each_comp_sum(logits, y, tau=self.tau, exponent_cap=EXPONENT_CAP)
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
+from torch.nn import functional
 
 from ironmargin.errors import InputError
+from ironmargin.losses.soft_labels import over_labels, takes_probabilities
 from ironmargin.objectives.base import Objective, cross_entropy
 
 
@@ -28,13 +31,18 @@ class AdversarialTraining(Objective):
         if self.loss is not None and not callable(self.loss):
             raise InputError(f"loss must be a Python function such as im.losses.sum_loss, not {self.loss!r}.")
 
+    @takes_probabilities
     def clean_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         return logits.new_zeros(len(logits))
 
+    @takes_probabilities
     def adversarial_loss(self, logits: Tensor, adversarial_logits: Tensor, y: Tensor) -> Tensor:
         if self.loss is None:
             return cross_entropy(adversarial_logits, y)
-        return self.loss(adversarial_logits, y, reduction="none")
+        loss = partial(self.loss, reduction="none")  # `func` is the function itself, also inside a user's partial
+        if loss.func is functional.cross_entropy or hasattr(loss.func, "takes_probabilities"):
+            return loss(adversarial_logits, y)
+        return over_labels(loss, y, adversarial_logits)
 
     def __str__(self) -> str:
         return "PGD adversarial training" if self.loss is None else "adversarial training with a custom loss"
