@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -103,15 +104,23 @@ def _to_eight_bits(name: str, image: Image.Image) -> Image.Image:
     return Image.fromarray(from_sixteen_bits(values * 65535 if top == 1 else values))
 
 
+@cache
+def _known_formats() -> tuple[str, ...]:
+    Image.init()
+    return tuple(name for name in FORMATS if name in Image.OPEN)  # Pillow has AVIF from 11.3 on
+
+
 @contextmanager
 def _opened(name: str, file: Path | bytes) -> Iterator[Image.Image]:
     too_large = f"{name} has more than {MAX_IMAGE_PIXELS:,} pixels, which is the limit. Scale it down or remove it."
     with reading(name, SyntaxError, RuntimeError):
         try:
-            image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS)
+            image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=_known_formats())
         except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
             raise InputError(too_large) from error
         except UnidentifiedImageError as error:
+            if name.lower().endswith(".avif") and "AVIF" not in _known_formats():
+                raise InputError(f"This Pillow cannot read {name}. Run `pip install 'pillow>=11.3'`.") from error
             raise ValueError("its bytes are not those of an image in a supported format") from error
         with image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
