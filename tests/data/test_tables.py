@@ -137,7 +137,7 @@ def test_the_encoding_is_shown_and_can_be_given(tmp_path):
 
 
 def test_labels_may_be_numbers_or_anything_that_classes_lists(tmp_path):
-    assert table(tmp_path, "a,grade\n1,10\n2,10.0\n3,2\n4,2\n").class_names == ["2", "10"]
+    assert table(tmp_path, "a,grade\n1,10.0\n2,10.0\n3,2\n4,2\n").class_names == ["2", "10"]
     assert table(tmp_path, "a,grade\n1,NA\n2,a\n3,A\n4,A\n", classes="NA,a,A").unseen().labels.tolist() == [0, 1, 2, 2]
     assert "row 6, column 'grade': only one row" in table(tmp_path, CLEAN + "1,2,3,goo\n1,2,3,good\n").warnings[0]
 

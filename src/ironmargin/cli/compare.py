@@ -54,6 +54,8 @@ def compare(
     weights: options.Weights = None,
     image_size: options.ImageSize = None,
     label: options.Label = None,
+    label_file: options.LabelFile = None,
+    header: options.Header = None,
     drop: options.Drop = None,
     immutable: options.Immutable = None,
     encoding: options.Encoding = None,

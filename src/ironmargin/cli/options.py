@@ -23,6 +23,13 @@ Data = Annotated[
     ),
 ]
 Label = Annotated[str | None, _option("--label", "COLUMN", "The column of a table that holds the class.")]
+LabelFile = Annotated[
+    list[str] | None, _option("--label-file", "FILE", "A table with the class of each image in --data. Repeatable.")
+]
+Header = Annotated[
+    bool | None,
+    Option("--header/--no-header", help="Without a header, columns are numbers, from 1.", show_default=False),
+]
 Drop = Annotated[list[str] | None, _option("--drop", "COLUMN", "A column to leave out, such as an ID. Repeatable.")]
 Immutable = Annotated[
     list[str] | None, _option("--immutable", "COLUMN", "A column that the attacker cannot change. Repeatable.")

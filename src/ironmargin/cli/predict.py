@@ -16,6 +16,7 @@ def predict(
     files: Annotated[list[Path], Argument(metavar="FILES…", help="Images, folders of images, tables or arrays.")],
     model: options.Model = None,
     encoding: options.Encoding = None,
+    header: options.Header = None,
     assignments: options.SetForFiles = None,
     device: options.Device = None,
     as_json: options.Json = False,
@@ -24,7 +25,7 @@ def predict(
     from ironmargin.workflows.predict import file_settings
     from ironmargin.workflows.predict import predict as classify
 
-    settings = file_settings(assignments or [], encoding)
+    settings = file_settings(assignments or [], encoding=encoding, header=header)
     predictions = classify(run, files, model=model, settings=settings, device=device or "auto")
     if as_json:
         print(json.dumps({"predictions": [asdict(prediction) for prediction in predictions]}))

@@ -28,6 +28,8 @@ def preview(
     examples: Annotated[int, Option(metavar="N", min=1, max=50, help="Images to draw.")] = 6,
     image_size: options.ImageSize = None,
     label: options.Label = None,
+    label_file: options.LabelFile = None,
+    header: options.Header = None,
     drop: options.Drop = None,
     immutable: options.Immutable = None,
     encoding: options.Encoding = None,

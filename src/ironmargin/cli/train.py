@@ -30,6 +30,8 @@ DryRun = Annotated[
 FLAG_KEYS = {
     "data": "data.source",
     "label": "data.label",
+    "label_file": "data.label_file",
+    "header": "data.header",
     "drop": "data.drop",
     "immutable": "data.immutable",
     "encoding": "data.encoding",
@@ -70,6 +72,8 @@ def train(
     weights: options.Weights = None,
     image_size: options.ImageSize = None,
     label: options.Label = None,
+    label_file: options.LabelFile = None,
+    header: options.Header = None,
     drop: options.Drop = None,
     immutable: options.Immutable = None,
     encoding: options.Encoding = None,

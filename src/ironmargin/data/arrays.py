@@ -7,6 +7,7 @@ import numpy as np
 from ironmargin.data.images import from_sixteen_bits
 from ironmargin.data.source import Array, Request
 from ironmargin.errors import InputError
+from ironmargin.runtime.tasks import NO_TOKEN_IDS
 
 GREY = 0  # as a channel axis: the array has none
 
@@ -60,6 +61,8 @@ def form_of(array: Array, request: Request, *, in_python: bool = False) -> Form:
     white = None if axis is None else _white(array, request, in_python, sure=axis != GREY)
     if white is None:
         request.note(f"{array.name} is read as plain numbers: they have no bounds, and the radius is in their units.")
+        if array.dtype.kind in "iu" and len(array.shape) == 2 and next(array.chunks()).max() > 255:
+            request.warn(f"{array.name} holds rows of integers, which are read as measurements. {NO_TOKEN_IDS}")
         return Form()
     return Form(axis, white)
 

@@ -13,7 +13,7 @@ from ironmargin.data.limits import MAX_IMAGE_SIZE
 from ironmargin.settings import Number, Settings
 
 PYTHON_DATA = "python"  # the source that a run records for data given in Python
-OF_ONE_FILE = ("encoding", "decimal", "layout")  # how a file is written, which says nothing of other files
+OF_ONE_FILE = ("encoding", "decimal", "layout", "header")  # how a file is written, which says nothing of other files
 
 Side = Annotated[int, Field(ge=1, le=2 * MAX_IMAGE_SIZE)]
 
@@ -23,6 +23,7 @@ class DataConfig(Settings):
 
     source: str = "digits"
     label: str | None = None
+    label_file: tuple[str, ...] = ()
     classes: tuple[str, ...] | None = None
     test_fraction: Number = Field(default=0.2, gt=0, lt=1)
     split_seed: int = Field(default=0, ge=0, lt=2**32)
@@ -37,6 +38,7 @@ class DataConfig(Settings):
 
     drop: tuple[str, ...] = ()
     immutable: tuple[str, ...] = ()
+    header: bool | None = None
     encoding: str | None = None
     decimal: Literal["point", "comma"] | None = None
 
@@ -46,10 +48,10 @@ class DataConfig(Settings):
         # YAML reads a column called 2024 as a number.
         return str(value) if isinstance(value, int | os.PathLike) else value
 
-    @field_validator("classes", "drop", "immutable", mode="before")
+    @field_validator("classes", "drop", "immutable", "label_file", mode="before")
     @classmethod
     def _as_names(cls, value: Any, field: ValidationInfo) -> Any:
-        if isinstance(value, str | int):
+        if isinstance(value, str | int | os.PathLike):
             value = _class_names(str(value)) if field.field_name == "classes" else [value]
         return tuple(str(name).strip() for name in value) if isinstance(value, list | tuple) else value
 
@@ -61,6 +63,11 @@ class DataConfig(Settings):
         if not (sides := re.fullmatch(r"(\d+)(?:[x×,](\d+))?", value)):
             raise ValueError("give the shorter side, such as 256; a height and width, such as 224x224; or fit")
         return (int(sides[1]), int(sides[2])) if sides[2] else int(sides[1])
+
+    @field_validator("label_file")
+    @classmethod
+    def _from_anywhere(cls, files: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(str(Path(file).expanduser().resolve()) for file in files)
 
     @field_validator("classes")
     @classmethod
@@ -84,4 +91,8 @@ def _class_names(text: str) -> list[str]:
     """A file is read here, so that a run's configuration holds the names and not a path."""
     if "," in text or not Path(text).is_file():
         return text.split(",")
-    return [line for line in Path(text).read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+    try:
+        lines = Path(text).read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeError:
+        raise ValueError(f"{text} is not UTF-8 text. Save it as UTF-8") from None
+    return [line for line in lines if line.strip()]

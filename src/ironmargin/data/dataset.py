@@ -48,6 +48,8 @@ class Data:
         self.kind, self.input_shape, self.class_names = self._plan.kind, self._plan.shape, self._classes.names
         self.bounds = (0.0, 1.0) if self.kind == "image" else None
         self.preprocessing: dict[str, Any] = self._plan.record() | {"classes": self.class_names}
+        if source.from_label_files:
+            self.preprocessing["label_files"] = True
         self.scale: Tensor | None = None
         if self.kind == "table":
             reach, self.scale = describe_reach(source, request, lambda: self.train if self.has_train else self.test)

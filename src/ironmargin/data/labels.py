@@ -40,7 +40,9 @@ def clean_labels(name: str, values: np.ndarray) -> np.ndarray:
         refuse_multi_label(values, f"The labels of {name}")
         raise InputError(f"The labels of {name} have the shape {values.shape}. Give one class for each example.")
     if values.dtype.kind in "SU":
-        return np.array([tidy(text.decode() if isinstance(text, bytes) else text) for text in values.tolist()], str)
+        distinct = np.unique(values)
+        names = np.array([tidy(text.decode() if isinstance(text, bytes) else text) for text in distinct.tolist()], str)
+        return names[np.searchsorted(distinct, values)]
     if values.dtype.kind not in "biuf":
         raise InputError(f"The labels of {name} are of type {values.dtype}. Give whole numbers or text.")
     whole = (
@@ -83,7 +85,8 @@ def find_classes(source: Source, request: Request) -> Classes:
         return Classes(wanted, {label: position[name] for label, name in own.items() if name in position})
     if not named and len(own) <= len(wanted):
         request.note(f"{source.name} does not name its classes, so labels 0, 1, … are taken as {listed(wanted, 3)}.")
-        return Classes(wanted, {index: index for index in range(len(wanted))})
+        # A label from a table is an index as text.
+        return Classes(wanted, {label: index for index in range(len(wanted)) for label in (index, str(index))})
     whose = "--classes" if request.config.classes else "the run's classes"
     raise InputError(
         f"{source.name} has the class {listed(sorted(present - position.keys()))}, which is not among {whose} "

@@ -137,8 +137,10 @@ class Source:
     columns: list[str] | None = None  # of a table
     label: str | None = None
     notation: Mapping[str, list] = field(default_factory=dict)  # how its columns' numbers are written
+    width: int | None = None  # its count of columns, if it has no header
     radii: Mapping[str, float] = field(default_factory=dict)
     augment: tuple[str, ...] | None = None
+    from_label_files: bool = False
     built_in: bool = False
     in_python: bool = False
 

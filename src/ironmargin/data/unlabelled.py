@@ -25,7 +25,7 @@ def read_inputs(
 ) -> Iterator[tuple[list[str], Tensor]]:
     """Yield `(names, inputs)`, with inputs float32 [B, ...], from images, folders of images, tables and arrays.
 
-    `settings` say how these files are written: `encoding`, `decimal` and `layout`.
+    `settings` say how these files are written: `encoding`, `decimal`, `header` and `layout`.
     """
     recorded = {key: preprocessing.get(key) for key in OF_ONE_FILE}
     config = validated(DataConfig, recorded | settings, prefix="data")

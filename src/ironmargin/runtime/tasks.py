@@ -13,6 +13,7 @@ NO_MULTI_LABEL = "Multi-label classification is not supported: each example need
 NO_TOKEN_IDS = (
     "Token IDs are not supported: they name words, and a small change to an ID is no small change to the text."
 )
+TOKEN_NAMES = ("input_ids", "token_ids")  # what tokenisers call them
 
 
 def is_imbalanced(counts: Iterable[int]) -> bool:

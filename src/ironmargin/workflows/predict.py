@@ -23,13 +23,13 @@ class Prediction:
     probability: float
 
 
-def file_settings(assignments: Sequence[str], encoding: str | None = None) -> dict[str, Any]:
-    """What `--set` and `--encoding` say about how the given files are written."""
+def file_settings(assignments: Sequence[str], **flags: Any) -> dict[str, Any]:
+    """What `--set` and flags such as `--encoding` say about how the given files are written."""
     settings, keys = parse_assignments(list(assignments)), [f"data.{key}" for key in OF_ONE_FILE]
     if others := [key for key in settings if key not in keys]:
         raise InputError(f"{others[0]} cannot be set for a trained model. Here --set takes {', '.join(keys)}.")
     given = {key.removeprefix("data."): value for key, value in settings.items()}
-    return given | ({"encoding": encoding} if encoding else {})
+    return given | {key: value for key, value in flags.items() if value is not None}
 
 
 def predict(

@@ -24,6 +24,7 @@ _MAY_CHANGE = (
     "training.teacher",
     "training.extra_data",
     "data.source",
+    "data.label_file",
     "data.stream",
     "device",
     "evaluation.",

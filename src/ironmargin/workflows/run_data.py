@@ -35,7 +35,7 @@ def run_data(
     _refuse_contradictions(manifest, own, asked)
     if "source" in changes:
         if not same_source(own.source, asked.source):
-            recorded |= dict.fromkeys(OF_ONE_FILE)
+            recorded |= dict.fromkeys(OF_ONE_FILE) | {"label_file": ()}
     elif own.source == PYTHON_DATA and given is None:
         raise InputError(
             f"{run.path} was trained on data given in Python. Name test data with --data, or use im.evaluate."

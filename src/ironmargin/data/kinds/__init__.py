@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ironmargin.data.kinds import folder, idx, named, numpy_files, parquet, svhn, table
+from ironmargin.data.kinds import containers, folder, idx, label_files, named, numpy_files, parquet, svhn, table
 from ironmargin.data.source import Request, Source, reading
 from ironmargin.errors import InputError, unknown_name
 
@@ -15,6 +15,14 @@ class Kind(NamedTuple):
     read: Callable[[Path, list[Path], Request], Source]
 
 
+def _table_or_labels(path: Path, files: list[Path], request: Request) -> Source:
+    """A table beside images holds their labels if it names them, and is the data otherwise."""
+    beside_images = path.is_dir() and request.recorded.get("kind") != "table" and containers.holds_images(path)
+    if beside_images and (labelled := label_files.read(path, request)):
+        return folder.with_tables(path, labelled, {}, request)
+    return table.read(path, files, request)
+
+
 # The first that finds something wins, so a list of files kept beside class folders is not taken for the data.
 KINDS = (
     Kind("a folder of images for each class", folder.find, folder.read),
@@ -22,7 +30,7 @@ KINDS = (
     Kind("IDX", idx.find, idx.read),
     Kind(".npz or .npy", numpy_files.find, numpy_files.read),
     Kind("SVHN's .mat", svhn.find, svhn.read),
-    Kind("CSV or TSV", table.find, table.read),
+    Kind("CSV or TSV", table.find, _table_or_labels),
 )
 
 _CURES = {
@@ -35,6 +43,8 @@ _CURES = {
 def read(request: Request) -> Source:
     text = request.config.source
     if text.lower() in named.NAMED:
+        if request.config.label_file:
+            raise InputError(f"{text} has its own labels. Leave out --label-file, or write ./{text} for a folder.")
         if Path(text).exists():
             request.note(f"{text} is the public data set of that name. For the local path, write ./{text}.")
         return named.read(text.lower())
@@ -47,10 +57,14 @@ def read(request: Request) -> Source:
                     f"There is no file or folder {text!r}. {unknown_name('data set', text, list(named.NAMED))}"
                 )
             raise InputError(f"There is no file or folder {path}. Check the path given to --data.")
+        if request.config.label_file:
+            if not path.is_dir():
+                raise InputError(f"--label-file labels the images in a folder, and {path} is a file. Check --data.")
+            return folder.read(path, [path], request)
         for kind in KINDS:
             if files := kind.find(path):
                 return kind.read(path, files, request)
-        if path.is_dir() and folder.holds_images(path):
+        if path.is_dir() and containers.holds_images(path):
             return folder.read(path, [path], request)
     cure = next((cure for suffixes, cure in _CURES.items() if path.suffix.lower() in suffixes), None)
     cure = cure or f"The kinds that can be read: {'; '.join(kind.description for kind in KINDS)}."

@@ -10,6 +10,7 @@ from ironmargin.data.kinds.names import EXAMPLES, LABELS, by_split, role_in, wor
 from ironmargin.data.labels import clean_labels, listed
 from ironmargin.data.source import Array, Part, Request
 from ironmargin.errors import InputError
+from ironmargin.runtime.tasks import NO_TOKEN_IDS, TOKEN_NAMES
 
 
 class Entry(NamedTuple):
@@ -23,6 +24,9 @@ class Entry(NamedTuple):
 
 
 def pair_up(path: Path, entries: Sequence[Entry], request: Request) -> dict[str, Part]:
+    tokens = [entry.key for entry in entries if any(name in entry.key for name in TOKEN_NAMES)]
+    if tokens and not any(entry.role == "examples" for entry in entries):
+        raise InputError(f"{path} holds {tokens[0]}. {NO_TOKEN_IDS}")
     useful = [(entry.key, entry) for entry in entries if entry.role]
     groups = by_split(useful, request) if useful else {"all": []}
     parts = {}

@@ -17,6 +17,7 @@ from ironmargin.data.source import Encoded, Part, Request, Source, reading
 from ironmargin.data.tables.cells import choose_label
 from ironmargin.data.tables.parquet_cells import opened, row_among
 from ironmargin.errors import InputError
+from ironmargin.runtime.tasks import NO_MULTI_LABEL
 
 
 def find(path: Path) -> list[Path]:
@@ -98,6 +99,8 @@ def _labels(file: Path, label: str, class_names: list[str] | None) -> np.ndarray
         if any(value is not None for value in values):
             raise InputError(f"{file}, row {values.index(None) + 1:,}, has no label. Label it or remove it.")
         values = [-1] * len(values)
+    if any(isinstance(value, list) and len(value) != len(values[0]) for value in values):
+        raise InputError(f"The column {label!r} of {file} holds lists of classes. {NO_MULTI_LABEL}")
     return clean_labels(str(file), np.array(values))
 
 

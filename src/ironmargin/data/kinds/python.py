@@ -19,6 +19,7 @@ from ironmargin.data.labels import clean_labels, tidy
 from ironmargin.data.preprocessing import asked_size, resizing_for
 from ironmargin.data.source import Array, Part, Request, Source
 from ironmargin.errors import InputError, unknown_name
+from ironmargin.runtime.tasks import NO_TOKEN_IDS, TOKEN_NAMES
 
 _EXPECTED = "Give (x, y), a Dataset of (input, label) pairs, or a mapping from train, val and test to those."
 
@@ -26,6 +27,7 @@ _EXPECTED = "Give (x, y), a Dataset of (input, label) pairs, or a mapping from t
 def read(given: Any, request: Request) -> Source:
     splits = {"all": given}
     if isinstance(given, Mapping) and given:
+        _refuse_tokenised("The data given", given)
         if unknown := [key for key in given if key not in SPLITS]:
             raise unknown_name("split", str(unknown[0]), ["train", "val", "test"])
         splits = {SPLITS[key]: value for key, value in given.items()}
@@ -50,6 +52,11 @@ def array_part(name: str, x: Any, y: Any) -> Part:
     return Part(name, examples, clean_labels(name, _as_array(name, y)), cache(partial(digest_array, examples)))
 
 
+def _refuse_tokenised(name: str, inputs: Any) -> None:
+    if isinstance(inputs, Mapping) and (keys := [key for key in TOKEN_NAMES if key in inputs]):
+        raise InputError(f"{name} holds {keys[0]}. {NO_TOKEN_IDS}")
+
+
 def _is_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2 and not isinstance(value[0], tuple)
 
@@ -57,6 +64,7 @@ def _is_pair(value: Any) -> bool:
 def _part(split: str, value: Any, request: Request) -> Part:
     name = "the data given" if split == "all" else f"the {split} data given"
     if _is_pair(value):
+        _refuse_tokenised(name.capitalize(), value[0])
         return array_part(name, *value)
     if isinstance(value, DataLoader):
         raise InputError("Give the DataLoader's .dataset: the trainer makes its own batches.")
@@ -109,6 +117,7 @@ def _dataset_part(name: str, dataset: Any, request: Request) -> Part:
 
 
 def _example(name: str, item: Any, request: Request) -> tuple[np.ndarray, np.ndarray]:
+    _refuse_tokenised(name, item[0] if isinstance(item, tuple | list) and item else item)
     if not isinstance(item, tuple | list) or len(item) != 2:
         raise InputError(f"{name} is not an (input, label) pair. {_EXPECTED}")
     x, y = item

@@ -2,31 +2,33 @@
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from ironmargin.data.labels import listed, requested_classes, tidy
 from ironmargin.data.source import Request
-from ironmargin.data.tables.cells import Cells
+from ironmargin.data.tables.cells import AS_LABEL_FILE, Cells
 from ironmargin.data.tables.numbers import MISSING
 from ironmargin.errors import InputError
+from ironmargin.runtime.tasks import NO_MULTI_LABEL
 
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|average:?|mean:?|gesamt:?", re.IGNORECASE)
-_IDENTIFIER = re.compile(r"(?i:^(id|index|idx|row|key|column 1|unnamed: 0)$|[ _.-]id$|^id[ _.-])|[a-z](Id|ID)$")
+_IDENTIFIER = re.compile(r"(?i:^(id|index|idx|row|key|unnamed: 0)$|[ _.-]id$|^id[ _.-])|[a-z](Id|ID)$")
+_WHOLE = re.compile(r"^([+-]?\d+)(?:[.,]0+)?$")
 _ENOUGH_ROWS = 20
 
 
-def read_labels(cells: Cells, column: str, request: Request) -> np.ndarray:
-    """The class names in a column. What --classes lists is taken at its word, even "NA", or "a" beside "A"."""
-    texts, vouched = cells.columns[column], set(requested_classes(request) or ())
-    # A column of whole numbers is saved as 1.0 once it has passed through floats.
-    names = {text: re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", tidy(text)) for text in dict.fromkeys(texts)}
+def read_labels(cells: Cells, column: str, request: Request, earlier: Collection[str] = ()) -> np.ndarray:
+    """The class names in a column. What --classes lists is taken at its word, even "NA", or "a" beside "A".
+
+    `earlier` are the names that other splits gave.
+    """
+    texts, vouched = cells.columns[column], set(requested_classes(request))
+    names = _class_names(cells, column, request, vouched or set(earlier))
     spelling = {_bare(name): name for name in vouched}
     for text, name in names.items():
-        if text in vouched or name in vouched:
-            names[text] = text if text in vouched else name
+        if name in vouched:
             continue
         if name.lower() in MISSING:
             meant = f" If {name!r} is a class, list all the classes with --classes." if name else ""
@@ -37,47 +39,85 @@ def read_labels(cells: Cells, column: str, request: Request) -> np.ndarray:
                 f"{cells.where(texts.index(text), column)}: {name!r} and {other!r} differ only in case or "
                 "punctuation. Spell them alike, or list all the classes with --classes if they are two."
             )
-    if not vouched and len(texts) >= _ENOUGH_ROWS and len(names) > len(texts) / 2:
+    if not vouched and not earlier and len(texts) >= _ENOUGH_ROWS and len(names) > len(texts) / 2:
         raise InputError(
             f"The column {column!r} of {cells.name} has {len(names):,} different values in {len(texts):,} rows, "
             "so it does not look like classes. Check --label, or group the values into classes."
         )
-    return np.array([names[text] for text in texts])
+    _warn_of_joined_classes(cells, column, set(names.values()), vouched, request)
+    position = {text: index for index, text in enumerate(names)}
+    return np.array(list(names.values()))[np.fromiter(map(position.__getitem__, texts), np.int32)]
+
+
+def _class_names(cells: Cells, column: str, request: Request, known: set[str]) -> dict[str, str]:
+    """The class that each distinct cell stands for.
+
+    A column of whole numbers is saved as 1.0 once it has passed through floats, and that is undone. Beside 250.01,
+    though, 250.0 is a code, and stays as it is written.
+    """
+    texts = cells.columns[column]
+    written = {text: tidy(text) for text in dict.fromkeys(texts)}
+    whole = {name: _WHOLE.sub(r"\1", name) for name in written.values()}
+    all_whole = all(_WHOLE.fullmatch(name) for name in whole) and all(name.lstrip("+-").isdigit() for name in known)
+    names, first = {}, {}
+    for text, name in written.items():
+        names[text] = whole[name] if name not in known and (all_whole or whole[name] in known) else name
+        if (other := first.setdefault(names[text], name)) == name:
+            continue
+        both = f"{cells.where(texts.index(text), column)}: {name!r} and {other!r} are one number written in two ways."
+        if names[text] not in request.recorded.get("classes", ()):
+            raise InputError(f"{both} Write them alike, or list all the classes with --classes if they are two.")
+        request.warn(f"{both} Both are read as the run's class {names[text]!r}.")
+    return names
+
+
+def _warn_of_joined_classes(cells: Cells, column: str, names: set[str], vouched: set[str], request: Request) -> None:
+    parts = {name: re.findall(r"""[^|;, '"\[\]]+""", name) for name in names}
+    single = {found[0] for found in parts.values() if len(found) == 1}
+    for name in sorted(names - vouched):
+        if len(parts[name]) > 1 and single.issuperset(parts[name]):
+            request.warn(
+                f"In the column {column!r} of {cells.name}, {name!r} joins other classes, and counts as a class of its "
+                f"own. {NO_MULTI_LABEL}"
+            )
+            return
 
 
 def _bare(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().rstrip(".,;:")
 
 
-def check_last_row(cells: Cells, values: np.ndarray, labels: np.ndarray) -> None:
-    """Refuse a row of totals, which would pass for one more example."""
+def check_last_row(cells: Cells, values: Sequence[np.ndarray], labels: np.ndarray) -> None:
+    """Refuse a row of totals, which would pass for one more example. `values` are the columns of numbers."""
     called_so = any(
-        _SUMMARY.fullmatch(column[-1]) and column.count(column[-1]) == 1 for column in cells.columns.values()
+        _SUMMARY.fullmatch(texts.last) and texts.index(texts.last) == len(texts) - 1 for texts in cells.columns.values()
     )
-    alone = len(values) > 3 and (labels == labels[-1]).sum() == 1
-    if called_so or (alone and values[-1].any() and np.allclose(values[-1], values[:-1].sum(0), rtol=1e-4)):
+    alone = len(labels) > 3 and (labels == labels[-1]).sum() == 1
+    last = [column[-1] for column in values]
+    if called_so or (alone and any(last) and np.allclose(last, [column[:-1].sum() for column in values], rtol=1e-4)):
         raise InputError(f"{cells.name}, row {cells.rows[-1]}, looks like a row of totals. Remove it.")
 
 
-def warn_of_identifiers(columns: Sequence[str], values: np.ndarray, request: Request) -> None:
-    for name, column in zip(columns, values.T, strict=True):
+def warn_of_identifiers(cells: Cells, columns: Sequence[str], values: Sequence[np.ndarray], request: Request) -> None:
+    for name, column in zip(columns, values, strict=True):
         if (column != np.rint(column)).any() or np.ptp(column) == 0:
             continue
         # Distinct whole numbers that are in order, or leave no gaps, count rows rather than measure them.
         counts_rows = (
             len(column) >= _ENOUGH_ROWS
-            and len(np.unique(column)) == len(column)
             and ((np.diff(column) > 0).all() or np.ptp(column) == len(column) - 1)
+            and len(np.unique(column)) == len(column)
         )
-        if counts_rows or _IDENTIFIER.search(name):
+        if counts_rows or cells.numbers_rows(name) or _IDENTIFIER.search(name):
+            cure = f"Leave it out with --drop {name!r}." if len(columns) > 1 else AS_LABEL_FILE
             request.warn(
                 f"The column {name!r} looks like an identifier. A model can learn the classes from it, and look "
-                f"robust without being so. Leave it out with --drop {name!r}."
+                f"robust without being so. {cure}"
             )
 
 
 def warn_of_rare_classes(cells: Cells, column: str, labels: np.ndarray, request: Request) -> None:
-    counts = Counter(labels.tolist())
-    if len(labels) >= 2 * len(counts) and (lone := [name for name, count in counts.items() if count == 1]):
+    names, counts = np.unique(labels, return_counts=True)
+    if len(labels) >= 2 * len(names) and (lone := names[counts == 1].tolist()):
         where = cells.where(int(np.argmax(labels == lone[0])), column)
         request.warn(f"{where}: only one row has the class {listed(lone)}. Check that it is not a slip.")

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
 from ironmargin.data.source import Request
-from ironmargin.data.tables.cells import Cells
+from ironmargin.data.tables.cells import AS_LABEL_FILE, Cells
+from ironmargin.data.tables.texts import Texts
 from ironmargin.errors import InputError
 
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "?", "-", "–", "—", "."))
+_LARGEST = float(np.finfo(np.float32).max)
 _TRUTH = {"true": 1.0, "false": 0.0}
 _UNIT = r"[%$€£¥₹]"
 _DRESSED = re.compile(rf"([+-]?) ?({_UNIT}?) ?([+-]?)([0-9.,' ]*[0-9][.,]?)([eE][+-]?[0-9]+)? ?({_UNIT}?)(-?)")
@@ -61,7 +64,7 @@ def is_number(cell: str) -> bool:
     return bool(parse(cell).values)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Column:
     """A column's values under each decimal mark that fits all its cells. A column of zeros shows no unit."""
 
@@ -72,8 +75,8 @@ class Column:
 
 def read_numbers(
     cells: Cells, names: Sequence[str], request: Request, trained: Mapping[str, list]
-) -> tuple[np.ndarray, dict[str, list]]:
-    """The named columns as float64 [rows, columns], and their notation: the "decimals" and "units" that each shows.
+) -> tuple[list[np.ndarray], dict[str, list]]:
+    """The named columns as float64, and their notation: the "decimals" and "units" that each shows.
 
     `trained` is the notation of the training table, and is empty when this is that table.
     """
@@ -87,12 +90,12 @@ def read_numbers(
         request.note(f"Numbers in {cells.name} have decimal commas.")
     pairs = zip(columns, trained.get("decimals", unknown), strict=True)
     marks = [_settle(cells, column, shown, mark, request) for column, mark in pairs]
-    values = np.stack([column.values[mark or "point"] for column, mark in zip(columns, marks, strict=True)], axis=1)
-    if len(beyond := np.argwhere(~(np.abs(values) <= np.finfo(np.float32).max))):
-        index, column = beyond[0]
-        raise InputError(
-            f"{cells.where(index, names[column])}: the number is too large for float32. Rescale the column."
-        )
+    values = [column.values[mark or "point"] for column, mark in zip(columns, marks, strict=True)]
+    for name, numbers in zip(names, values, strict=True):
+        if len(beyond := np.flatnonzero(np.abs(numbers) > _LARGEST)):
+            raise InputError(
+                f"{cells.where(beyond[0], name)}: the number is too large for float32. Rescale the column."
+            )
     # A column of whole numbers shows no mark, and is expected to follow the others.
     used = set(filter(None, marks))
     usual = used.pop() if len(used) == 1 else given
@@ -125,7 +128,7 @@ def _read_column(cells: Cells, name: str, given: str | None, droppable: bool) ->
             f"{cells.where(column.index(second), name)}: {second!r} is not in the unit of {first!r} above it. "
             "Write the column's numbers one way."
         )
-    values = {decimal: np.array([readings[cell].values[decimal] for cell in column]) for decimal in fitting}
+    values = {decimal: np.fromiter((readings[cell].values[decimal] for cell in column), float) for decimal in fitting}
     return Column(name, values, next(iter(units), None))
 
 
@@ -142,17 +145,17 @@ def _check_unit(cells: Cells, column: Column, trained: str | None) -> None:
     )
 
 
-def _read_plain(column: Sequence[str], given: str | None) -> dict[str, np.ndarray] | None:
+def _read_plain(column: Texts, given: str | None) -> dict[str, np.ndarray] | None:
     """The quick way, for whole numbers and for one kind of mark that cannot be a separator of thousands."""
-    text = "\n".join(column)
+    text = column.lines
     marks = [decimal for decimal, mark in _MARKS.items() if mark in text]
     text = text.replace(",", ".")
-    if not _PLAIN_COLUMN.fullmatch(text) or text.count("\n") >= len(column):
+    if not _PLAIN_COLUMN.fullmatch(text):
         return None
     if marks and (len(marks) > 1 or given not in (None, marks[0]) or not _SURE_POINT.search(text)):
         return None
     try:
-        values = np.array(text.split("\n"), np.float64)
+        values = np.fromiter(map(float, (c.replace(",", ".") for c in column) if "comma" in marks else column), float)
     except ValueError:
         return None
     return dict.fromkeys(marks or _MARKS, values)
@@ -166,11 +169,11 @@ def _settle(cells: Cells, column: Column, shown: set[str], trained: str | None, 
     if len(column.values) == 1:
         return next(iter(column.values))
     point, comma = column.values["point"], column.values["comma"]
-    if not len(differing := np.flatnonzero(point != comma).tolist()):
+    if not len(differing := np.flatnonzero(point != comma)):
         return None
-    index, texts = differing[0], cells.columns[column.name]
+    index, texts = int(differing[0]), cells.columns[column.name]
     cell = f"{cells.where(index, column.name)}: {texts[index]!r}"
-    has_commas = any("," in texts[other] for other in differing)
+    has_commas = any("," in text for text in compress(texts, point != comma))
     here = {"point"} if cells.points and not has_commas and "comma" not in shown else shown
     if len(marks := here | ({trained} if trained else set())) != 1:
         before = f" This column has a decimal {trained} in the training table." if trained else ""
@@ -194,6 +197,8 @@ def _not_a_number(cells: Cells, name: str, index: int, readings: dict[str, Readi
     if cell.lower() in MISSING:
         problem, cure = f"the value is missing{f' ({cell!r})' if cell else ''}", "Fill it in, remove the row"
     elif count == len(column):
+        if cell.lower().endswith((".jpg", ".jpeg", ".png")):
+            return f"{cells.where(index, name)}: {cell[:60]!r} names an image. {AS_LABEL_FILE}"
         problem, cure = f"{cell[:60]!r} is not a number", "Turn categories into columns of 0 and 1"
     else:
         problem, cure = f"{cell[:60]!r} is not a number", "Correct it, remove the row"

@@ -11,7 +11,9 @@ import pyarrow.parquet as pq
 from ironmargin.data import limits
 from ironmargin.data.source import reading
 from ironmargin.data.tables.cells import Cells, check_width, column_names
+from ironmargin.data.tables.texts import Texts
 from ironmargin.errors import InputError
+from ironmargin.runtime.tasks import NO_TOKEN_IDS, TOKEN_NAMES
 
 
 @contextmanager
@@ -26,7 +28,7 @@ def opened(file: Path) -> Iterator[pq.ParquetFile]:
         yield parquet
 
 
-def read(files: Sequence[Path]) -> Cells:
+def read(files: Sequence[Path], dropped: Sequence[str]) -> Cells:
     name = str(files[0]) if len(files) == 1 else f"{files[0]} and the files after it"
     tables, size = [], 0
     for file in files:
@@ -38,8 +40,11 @@ def read(files: Sequence[Path]) -> Cells:
         raise InputError(f"{name} do not all have the same columns.")
     if not (count := sum(len(table) for table in tables)):
         raise InputError(f"{name} has no rows.")
-    columns: dict[str, Sequence[str]] = {
-        column: ["" if value is None else str(value) for table in tables for value in table.column(index).to_pylist()]
+    for field in tables[0].schema:
+        if field.name in TOKEN_NAMES and field.name not in dropped:
+            raise InputError(f"{name} has the column {field.name!r}. {NO_TOKEN_IDS}")
+    columns = {
+        column: Texts.of("" if value is None else str(value) for table in tables for value in table[index].to_pylist())
         for index, column in enumerate(column_names(name, tables[0].schema.names))
         if not column.startswith("__index_level_")  # pandas' own row numbers
     }

@@ -25,7 +25,8 @@ def describe_reach(source: Source, request: Request, training: Callable[[], Spli
     config, recorded, columns = request.config, request.recorded, source.columns
     assert columns is not None
     marked = find_columns(source.name, columns, config.immutable, "--immutable")
-    immutable = [name for name in columns if name in marked or name in recorded.get("immutable", ())]
+    marked |= set(recorded.get("immutable", ()))
+    immutable = [name for name in columns if name in marked]
     deviations = recorded.get("deviations")
     if deviations is None:
         means, deviations = (moment.tolist() for moment in moments(training(), per_channel=True))
@@ -33,7 +34,7 @@ def describe_reach(source: Source, request: Request, training: Callable[[], Spli
         if coarse := [name for name, mean, deviation in spreads if 0 < _COARSE * deviation < abs(mean)]:
             request.warn(f"{listed(coarse)} varies too little beside its size for float32. Subtract its mean first.")
 
-    scale = torch.tensor([0.0 if name in immutable else value for name, value in zip(columns, deviations, strict=True)])
+    scale = torch.tensor([0.0 if name in marked else value for name, value in zip(columns, deviations, strict=True)])
     if not scale.any():
         raise InputError(f"Every column of {source.name} is constant or immutable, so an attacker can move nothing.")
     request.note("The radius is in standard deviations of each column, as measured on the training rows.")
@@ -43,5 +44,10 @@ def describe_reach(source: Source, request: Request, training: Callable[[], Spli
         request.note(f"Constant, and so beyond the attacker's reach: {listed(constant)}.")
 
     record = {"label": source.label, "columns": columns, "deviations": deviations, "immutable": immutable}
-    options = {"encoding": config.encoding, "decimal": config.decimal, "notation": source.notation}
+    options = {
+        "encoding": config.encoding,
+        "decimal": config.decimal,
+        "notation": source.notation,
+        "width": source.width,
+    }
     return record | {key: value for key, value in options.items() if value}, scale

@@ -1,47 +1,75 @@
 """CSV and TSV as spreadsheets save them: find the separator and the header, and keep each row's number."""
 
 import csv
+import logging
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from statistics import median_high
 
 from bs4 import UnicodeDammit
 
 from ironmargin.data import limits
-from ironmargin.data.labels import tidy
+from ironmargin.data.labels import listed
 from ironmargin.data.source import Request, reading
 from ironmargin.data.tables.cells import Cells, check_width, column_names
+from ironmargin.data.tables.header import Row, first_example, header_position, names_by_position, usual_width
 from ironmargin.data.tables.numbers import is_number
+from ironmargin.data.tables.texts import Texts, by_column
 from ironmargin.errors import InputError
 
-SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-_ROWS_SAMPLED = 60
+SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
+_WESTERN = "windows-1252"
 
-Row = tuple[int, list[str]]
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # what it would log, we refuse
 
 
-def read(file: Path, expected: Sequence[str], request: Request) -> Cells:
-    """The cells of `file`. The header is the first full row with one of the `expected` names in it."""
+def read(file: Path, expected: Sequence[str], request: Request, *, header: bool) -> Cells:
+    """The cells of `file`. Its `header` is the first full row with one of the `expected` names in it."""
     name = str(file)
     text, encoding = _decode(file, request.config.encoding)
-    expected = [tidy(column).casefold() for column in expected]
-    separator = _separator(name, text)
-    sample = list(islice(_rows(name, text, separator), _ROWS_SAMPLED))
-    if len(sample) < 2:
+    separator = _separator(name, text, spaces=not header)
+    sample = _sample(_rows(name, text, separator))
+    if len(sample) < (2 if header else 1):
         raise InputError(f"{name} has no examples. It needs a header row, and a row for each example below it.")
-    position = _header_position(name, sample, expected)
-    header_number, header = sample[position]
+    if header:
+        position = header_position(name, sample, expected)
+        (top, names), first = sample[position], position + 1
+        names = names[: max(index for index, cell in enumerate(names, 1) if cell)]
+    else:
+        position, width = first_example(sample)
+        top, names, first = sample[position][0], names_by_position(name, width, request), position
+    del sample
 
-    body = list(islice(_rows(name, text, separator), position + 1, None))
-    if not body:
-        raise InputError(f"{name} has no examples below its header in row {header_number}.")
-    columns = _columns(name, header, body, separator)
-    above = f" The header is row {header_number}; the text above it is not data." if position else ""
-    request.note(f"{name} is read as {encoding} text with {SEPARATORS[separator]} between cells.{above}")
-    rows = [number for number, _ in body]
-    return Cells(name, columns, rows, lambda index: f"{file.name}, row {rows[index]}", points=separator == ",")
+    rows = array("i")
+    body = _checked(name, islice(_rows(name, text, separator), first, None), names, separator, rows, header=header)
+    every = zip(column_names(name, names), names, by_column(body, len(names)), strict=True)
+    columns = {column: texts for column, written, texts in every if written or any(texts)}
+    if not rows:
+        raise InputError(f"{name} has no examples below its header in row {top}.")
+
+    note = f"{name} is read as {encoding} text with {SEPARATORS[separator]} between cells"
+    note += "." if header else ", and no header."
+    if position:
+        note += f" The {'header' if header else 'first example'} is row {top}; the text above it is not data."
+    if encoding == _WESTERN and (accented := _not_ascii([Texts.of(names), *columns.values()])):
+        note += f" If {listed(accented, 5)} should read otherwise, name the right encoding with --encoding."
+    request.note(note)
+    width = None if header else len(names)
+    return Cells(name, columns, rows, lambda index: f"{file.name}, row {rows[index]}", separator in ", ", width=width)
+
+
+def first_row(file: Path, request: Request) -> list[str]:
+    """The filled cells of the first row below any title, whether it is a header or not."""
+    text = _decode(file, request.config.encoding)[0]
+    sample = _sample(_rows(str(file), text, _separator(str(file), text, spaces=True)))
+    return list(filter(None, sample[first_example(sample)[0]][1])) if sample else []
+
+
+def _not_ascii(columns: Sequence[Texts]) -> list[str]:
+    cells = chain.from_iterable(texts for texts in columns if not texts.lines.isascii())
+    return list(dict.fromkeys(cell for cell in cells if not cell.isascii()))
 
 
 def _decode(file: Path, encoding: str | None) -> tuple[str, str]:
@@ -55,8 +83,14 @@ def _decode(file: Path, encoding: str | None) -> tuple[str, str]:
             except (UnicodeError, LookupError) as error:
                 raise InputError(f"{file} is not {encoding} text ({error}). Change or omit --encoding.") from error
         else:
-            decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"])
+            decoded = UnicodeDammit(raw, user_encodings=["utf-8", _WESTERN])
             text, encoding = decoded.unicode_markup or "", str(decoded.original_encoding)
+            # Any other encoding would be the guess of a detector that happens to be installed.
+            if decoded.contains_replacement_characters or not encoding.startswith(("utf-", _WESTERN)):
+                raise InputError(
+                    f"{file} is neither UTF-8 nor Windows-1252 text. Name its encoding with --encoding, such as "
+                    "shift_jis, gbk, euc_kr or cp1251, or save it as UTF-8."
+                )
     if "\0" in text:
         raise InputError(
             f"{file} is not {encoding} text. If it is a workbook, save it as CSV; "
@@ -85,59 +119,59 @@ def _lines(name: str, text: str, separator: str) -> Iterator[str]:
         yield line
 
 
-def _separator(name: str, text: str) -> str:
-    """The separator that yields the most numbers. Splitting at decimal commas leaves cells such as "5;2"."""
+def _sample(rows: Iterable[Row]) -> list[Row]:
+    """The first 60 rows, or 12 of a wide table."""
+    sample, cells = [], 0
+    for row in islice(rows, 60):
+        sample.append(row)
+        if (cells := cells + len(row[1])) > 20_000 and len(sample) >= 12:
+            break
+    return sample
 
-    def merit(separator: str) -> tuple[bool, float]:
+
+def _separator(name: str, text: str, *, spaces: bool) -> str:
+    """The separator that yields a header, then the most numbers. A cut at decimal commas leaves cells like "5;2"."""
+
+    def merit(separator: str) -> tuple[bool, bool, float]:
         try:
-            rows = [cells for _, cells in islice(_rows(name, text, separator, strict=False), _ROWS_SAMPLED)]
+            rows = [cells for _, cells in _sample(_rows(name, text, separator, strict=False))]
         except InputError:
-            return False, 0.0
+            return False, False, 0.0
         cells = [cell for row in rows for cell in row[:50] if cell]
-        splits = any(len(row) > 1 and not any(map(is_number, row)) for row in rows) or _width(rows) > 1
-        return splits, sum(map(is_number, cells)) / max(1, len(cells))
+        width = usual_width(rows)
+        words = [len(row) for row in rows if len(row) > 1 and not any(map(is_number, row))]
+        return (
+            width > 1 or bool(words),
+            width > 1 and max(words, default=0) >= width,
+            sum(map(is_number, cells)) / max(1, len(cells)),
+        )
 
-    for separator in SEPARATORS:
+    merits = {}
+    for separator in ",;\t|":
         next(_lines(name, text, separator), None)  # refuse an overlong first line before parsing it
-    return max(SEPARATORS, key=merit)
+        merits[separator] = merit(separator)
+    best = max(merits, key=merits.__getitem__)
+    # Names hold spaces, so those separate only where nothing else does.
+    return " " if spaces and not merits[best][0] and merit(" ")[0] else best
 
 
-def _width(rows: Sequence[list[str]]) -> int:
-    """How many filled cells the rows of data have, going by the lower half of a sample."""
-    return median_high([sum(map(bool, row)) for row in rows[len(rows) // 2 :]] or [0])
-
-
-def _header_position(name: str, sample: Sequence[Row], expected: Sequence[str]) -> int:
-    rows = [cells for _, cells in sample]
-    width = _width(rows)
-    # One name may be missing: pandas and R leave the column of row numbers unnamed.
-    full = [index for index, row in enumerate(rows) if sum(map(bool, row)) >= max(width - 1, min(width, 2))]
-    named = [index for index, row in enumerate(rows) if any(tidy(cell).casefold() in expected for cell in row)]
-    position = next((index for index in named if index in full), (named or full or [0])[0])
-    for number, row in sample[: position + (position not in named)]:
-        if sum(map(is_number, row)) >= max(width - 1, 2 if position in named else 1):
-            raise InputError(
-                f"{name}, row {number}, holds numbers where the header should be. "
-                "Put a row of column names first, and name the class's column with --label."
-            )
-    return position
-
-
-def _columns(name: str, header: list[str], body: Sequence[Row], separator: str) -> dict[str, Sequence[str]]:
-    width = max(index for index, cell in enumerate(header, 1) if cell)
+def _checked(
+    name: str, body: Iterable[Row], names: list[str], separator: str, numbers: array, *, header: bool
+) -> Iterator[list[str]]:
+    """Each row's cells, if there is one for each of the `names`. The rows' `numbers` are collected on the way."""
+    width = len(names)
     for number, cells in body:
-        if cells[: len(header)] == header:
+        if header and cells[:width] == names:
             raise InputError(f"{name}, row {number}, repeats the header. Remove it.")
         if len(cells) < width or any(cells[width:]):
             if len(cells) < width:
                 cure = "If the file is cut off, copy it again; if the row is a remark, remove it."
-            elif separator == ",":
-                cure = "Name every column, and put numbers that contain commas in quotation marks."
             else:
-                cure = "Name every column."
+                cure = "Name every column" if header else "Give every row the same columns"
+                cure += ", and put numbers that contain commas in quotation marks." if separator == "," else "."
+            usual = "the header" if header else "the others"
             raise InputError(
-                f"{name}, row {number}, ends at column {len(cells)}, but the header at column {width}. {cure}"
+                f"{name}, row {number}, ends at column {len(cells)}, but {usual} at column {width}. {cure}"
             )
-    names = column_names(name, header[:width])
-    columns = zip(*(cells for _, cells in body), strict=False)
-    return {names[index]: cells for index, cells in enumerate(islice(columns, width)) if header[index] or any(cells)}
+        numbers.append(number)
+        yield cells
