@@ -97,8 +97,8 @@ def _read_one(file: Path, images: "_Images", earlier: _Earlier, request: Request
 
     labelled: Labelled = defaultdict(dict)
     in_column = cells.columns[splits] if splits else [""] * len(labels)
-    for index, (name, split, value) in enumerate(zip(cells.columns[names], in_column, labels.tolist(), strict=True)):
-        split = SPLITS.get(split.lower()) or _split_of(file)
+    for index, (name, stated, value) in enumerate(zip(cells.columns[names], in_column, labels.tolist(), strict=True)):
+        split = SPLITS.get(stated.lower()) or _split_of(file)
         if len(found := images.called(name, file.parent, split)) != 1:
             raise InputError(f"{cells.where(index, names)}: {_not_one_image(name, found, images.root)}")
         if (other := labelled[split or images.split_of(found[0])].setdefault(found[0], value)) != value:

@@ -59,7 +59,8 @@ def _class_names(cells: Cells, column: str, request: Request, known: set[str]) -
     written = {text: tidy(text) for text in dict.fromkeys(texts)}
     whole = {name: _WHOLE.sub(r"\1", name) for name in written.values()}
     all_whole = all(_WHOLE.fullmatch(name) for name in whole) and all(name.lstrip("+-").isdigit() for name in known)
-    names, first = {}, {}
+    names: dict[str, str] = {}
+    first: dict[str, str] = {}  # each class's first spelling
     for text, name in written.items():
         names[text] = whole[name] if name not in known and (all_whole or whole[name] in known) else name
         if (other := first.setdefault(names[text], name)) == name:

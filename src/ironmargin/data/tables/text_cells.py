@@ -56,8 +56,8 @@ def read(file: Path, expected: Sequence[str], request: Request, *, header: bool)
     if encoding == _WESTERN and (accented := _not_ascii([Texts.of(names), *columns.values()])):
         note += f" If {listed(accented, 5)} should read otherwise, name the right encoding with --encoding."
     request.note(note)
-    width = None if header else len(names)
-    return Cells(name, columns, rows, lambda index: f"{file.name}, row {rows[index]}", separator in ", ", width=width)
+    count = None if header else len(names)
+    return Cells(name, columns, rows, lambda index: f"{file.name}, row {rows[index]}", separator in ", ", width=count)
 
 
 def first_row(file: Path, request: Request) -> list[str]:
