@@ -63,7 +63,7 @@ class _Dumper(yaml.SafeDumper):
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Dumper.add_representer(list, _Dumper.represent_list)
 for _side in (_Loader, _Dumper):  # YAML 1.1 reads 1e-3 as text
     _side.add_implicit_resolver(
