@@ -248,3 +248,13 @@ def test_equal_objectives_are_seldom_told_apart_and_unequal_ones_usually(seed_de
 
     assert share_called_a_gap(0) <= 0.06
     assert share_called_a_gap(0.4 + 6 * seed_deviation) > 0.9
+
+
+def test_a_figure_that_may_be_too_high_is_flagged_in_the_finding():
+    results = with_trials({}, FIGURES, dict.fromkeys(("trades", "psal"), (np.arange(100) < 90, np.arange(100) < 30)))
+    assert "too high" not in finding(results)
+    for name in results.objectives[1].runs:
+        for score in results.runs[name].scores.values():
+            score.may_be_too_high = True
+    flagged = summarise(make_design(read_study(results.study)), results.runs)
+    assert "The robust accuracy of psal may be far too high" in finding(flagged)

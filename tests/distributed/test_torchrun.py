@@ -85,3 +85,13 @@ def test_a_killed_worker_is_followed_by_a_resume_at_another_world_size(tmp_path,
     assert json.loads(resumed.out)["clean_accuracy"] > 0.8
     assert [epoch["epoch"] for epoch in directory.read_metrics()] == [1, 2, 3, 4, 5]
     assert directory.read_metrics()[: len(before)] == before
+
+
+@pytest.mark.slow
+def test_a_users_objective_and_callback_run_in_two_processes(tmp_path, torchrun):
+    (tmp_path / "log.py").write_text("def log(epoch, model):\n    print('saw epoch', epoch['epoch'])\n")
+    objective = f"{Path(__file__).parents[2]}/examples/mean_teacher.py:MeanTeacher"
+    own = ["--objective", objective, "--callback", f"{tmp_path}/log.py:log", "--set", "evaluation.split=none"]
+    out, _ = finished(torchrun("--nproc-per-node=2", *TRAIN, *own, "--epochs=3", "--out", tmp_path / "run"))
+    assert out.count("saw epoch 3") == 1
+    assert RunDirectory(tmp_path / "run").read_metrics()[-1]["validation_clean_accuracy"] > 0.8

@@ -76,10 +76,10 @@ def test_a_mistyped_key_is_refused_before_torch_loads():
     script = """
 import sys
 from ironmargin.cli.app import main
-for command in (["train", "cifar10-quick"], ["compare", "--data", "digits"]):
+for command in (["train", "cifar10-quick"], ["compare", "--data", "digits"], ["evaluate", "run"]):
     for key in ("training.epoch", "trainig.lr", "data.lable", "model.wieghts", "evaluation.limt", "threat.epsilon"):
         assert main([*command, "--set", f"{key}=1"]) == 2
 sys.exit("torch" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.returncode, done.stderr.count("Did you mean")) == (0, 12), done.stderr
+    assert (done.returncode, done.stderr.count("Did you mean")) == (0, 18), done.stderr

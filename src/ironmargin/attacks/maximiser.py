@@ -12,7 +12,6 @@ from ironmargin.threats import Threat
 from ironmargin.threats.base import per_example
 
 PointLoss = Callable[[Tensor], Tensor]  # x′ → [B]
-Score = PointLoss
 Rule = Callable[[Tensor, Tensor, float], Tensor]
 
 

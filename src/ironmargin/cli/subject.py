@@ -71,6 +71,7 @@ class SubjectOptions:
 
     norm: options.Norm = None
     eps: options.Eps = None
+    threat: options.Threat = None
 
     split: Annotated[
         str | None, Option(metavar="NAME", help="test (the default), or validation for a run's held-out examples.")
@@ -88,14 +89,20 @@ class SubjectOptions:
     def settings(self, more: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """What was given, under dotted keys. `more` holds the command's own options; None means not given."""
         from ironmargin.config.settings import parse_assignments
+        from ironmargin.config.threat import Typed
 
         values = {key: getattr(self, name) for name, key in _KEYS.items()} | dict(more or {})
+        values["threat.spec"] = Typed(self.threat) if self.threat else None
         given = {key: value for key, value in values.items() if value not in (None, [])}
         return given | parse_assignments(self.assignments or [])
 
     def arguments(self) -> list[str]:
         """The options of the model and the data as they were typed, for a result to repeat the command."""
+        from ironmargin.config.threat import normalised
+
         typed = {name: getattr(self, name) for name, key in _KEYS.items() if key.startswith(("model.", "data."))}
+        if normalised({"spec": self.threat}).get("spec"):  # a result names a plain ball by itself
+            typed |= {"threat": self.threat, "eps": self.eps}
         parts = []
         for name, values in (typed | {"set": self.assignments}).items():
             for value in values if isinstance(values, list) else [values]:
@@ -112,6 +119,7 @@ def takes_subject(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def with_options(**values: Any) -> None:
         subject = SubjectOptions(**{option.name: values.pop(option.name) for option in (target, *shared)})
+        subject.settings()  # a mistyped --set key need not wait for torch
         command(subject, **values)
 
     # Typer reads both.

@@ -13,11 +13,11 @@ from ironmargin.config.settings import PATH_KEYS, Config, flattened, parse_confi
 from ironmargin.data.cache import digest_of
 from ironmargin.errors import InputError
 from ironmargin.evaluation import EvaluationConfig
-from ironmargin.evaluation.journal import digest
 from ironmargin.formatting import last_part, settings_text
 from ironmargin.models import ModelConfig, read_weights
 from ironmargin.reporting.results import RunRecord
 from ironmargin.runs.saved_config import FIRST_KEYS
+from ironmargin.runtime.fingerprints import digest
 from ironmargin.runtime.world import World
 from ironmargin.training.config import TrainingConfig
 from ironmargin.workflows.evaluate import check_protocol

@@ -1,6 +1,5 @@
 """Training and scoring one run, here or in another process."""
 
-import csv
 import multiprocessing
 import os
 import sys
@@ -15,18 +14,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ironmargin.comparison.candidates import Candidate, without_folders
 from ironmargin.comparison.noise import pack, pack_labels
 from ironmargin.config.settings import merged, parse_config
 from ironmargin.errors import DivergenceError, InputError, IronmarginWarning
-from ironmargin.evaluation import EvaluationConfig
+from ironmargin.evaluation import Evaluation, EvaluationConfig
 from ironmargin.reporting.results import Measurement, RunRecord
 from ironmargin.runs.directory import RunDirectory
-from ironmargin.runs.files import write_json
 from ironmargin.runtime import user_code
 from ironmargin.runtime.devices import resolve_device
-from ironmargin.workflows.evaluate import evaluate_split
+from ironmargin.workflows.evaluate import chosen_rows, evaluate_split
 from ironmargin.workflows.run import Run
 from ironmargin.workflows.run_data import run_data
 from ironmargin.workflows.train import train
@@ -98,24 +97,24 @@ def _scores(job: Job, run: Run) -> Iterator[tuple[str, Measurement]]:
         data, split = run_data(directory, measure.config.split, given=arguments["data"], for_training=True)
         threat = config.threat.build(data, arguments["threat"])
         out = directory.evaluations / ("final" if measure == job.headline else measure.name)
-        record = evaluate_split(
+        result = evaluate_split(
             run.model, data, split, threat, measure.config, seed=measure.seed, out=out, progress=False
         )
         if measure == job.headline:
-            write_json(directory.evaluation, record)
-        yield measure.name, _score(record, out / "verdicts.csv", run.config, with_labels=measure == job.headline)
+            result.save(directory.evaluation)
+        labels = split.labels[chosen_rows(len(split), measure.config.limit, measure.config.sample, measure.seed)]
+        yield measure.name, _measurement(result, labels, run.config, with_labels=measure == job.headline)
 
 
-def _score(record: dict[str, Any], verdicts: Path, settings: dict[str, Any], *, with_labels: bool) -> Measurement:
-    with verdicts.open(newline="", encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))
+def _measurement(result: Evaluation, labels: Tensor, settings: dict[str, Any], *, with_labels: bool) -> Measurement:
     return Measurement(
-        **{key: record[key] for key in ("examples", "clean_accuracy", "robust_accuracy", "balanced_robust_accuracy")},
-        collapsed=len({row["predicted"] for row in rows}) == 1 < len({row["label"] for row in rows}),
-        warnings=[without_folders(sentence, settings) for sentence in record["warnings"]],
-        correct=pack([row["predicted"] == row["label"] for row in rows]),
-        robust=pack([row["robust"] == "1" for row in rows]),
-        labels=pack_labels([int(row["label"]) for row in rows]) if with_labels else None,
+        **{key: result[key] for key in ("examples", "clean_accuracy", "robust_accuracy", "balanced_robust_accuracy")},
+        collapsed=len(result.predictions.unique()) == 1 < len(labels.unique()),
+        may_be_too_high=result.may_be_too_high,
+        warnings=[without_folders(sentence, settings) for sentence in result.warnings],
+        correct=pack((result.predictions == labels).tolist()),
+        robust=pack(result.robust.tolist()),
+        labels=pack_labels(labels.tolist()) if with_labels else None,
     )
 
 

@@ -94,6 +94,7 @@ def _row(design: Design, label: str, finals: list[Candidate], scores: list[Measu
         seconds=round(fmean(run.seconds or 0 for run, _ in done), 2) if done else None,
         confirmation=_confirmation(design, chosen, runs) if chosen else None,
         warnings=list(dict.fromkeys(warnings)),
+        may_be_too_high=any(score.may_be_too_high for _, score in done),
     )
 
 

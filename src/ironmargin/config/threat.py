@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 _BALL = re.compile(r"(l(?:inf|\d[\d.]*))(?::([^,]+))?", re.IGNORECASE)
 
 
+class Typed(tuple[str, ...]):
+    """The texts of `--threat`. No file can hold this type, so it tells them from a spec that was read."""
+
+
 class ThreatConfig(Settings):
     """The data supplies what is left out: its usual radius, its bounds and its scale.
 
@@ -123,7 +127,7 @@ def normalised(section: Mapping[str, Any]) -> dict[str, Any]:
 def inherited(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
     """What is left of a section under `later`. A size means nothing for another kind of threat."""
     kinds = ("norm", "spec", "record")
-    is_another = any(later.get(key) and later[key] != earlier.get(key) for key in kinds)
+    is_another = any(later.get(key) and plain(later[key]) != plain(earlier.get(key)) for key in kinds)
     if not is_another or not any(section.get(key) for section in (earlier, later) for key in ("spec", "record")):
         return dict(earlier)
     # A bare `eps` is meant for whichever threat comes, unless that brings its own.

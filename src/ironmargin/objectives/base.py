@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 import torch
 from torch import Tensor
 
-from ironmargin.attacks.maximiser import RULES, Score, maximise
+from ironmargin.attacks.maximiser import RULES, PointLoss, maximise
 from ironmargin.errors import InputError, IronmarginWarning, check_choice
 from ironmargin.losses.scores import at_label, check_labels, margin, over_labels, smoothed
 from ironmargin.objectives.context import Context, Inputs, Pass, RunState, forward_pass, unpack
@@ -224,7 +224,7 @@ class Objective(ABC):
 
     def _scores(
         self, model: Model, x: Tensor, extras: tuple[Any, ...], y: Tensor, thorough: bool
-    ) -> tuple[Score, Score]:
+    ) -> tuple[PointLoss, PointLoss]:
         """What the first attack step climbs, and what the others do."""
         in_float16 = _runs_in_float16(model, x)
         hook = self._defined_last("attack_score", "adversarial_term") or "adversarial_loss"

@@ -36,6 +36,7 @@ def _remark(row: Row, seeds: int) -> str:
         "diverged" if row.diverged == seeds else f"{row.diverged} of {seeds} seeds diverged": row.diverged,
         f"{counted(waiting, 'seed')} to come": waiting,
         "below the floor": row.below_floor,
+        "may be far too high": row.may_be_too_high,
     }
     return "; ".join(remark for remark, applies in remarks.items() if applies)
 
@@ -150,6 +151,8 @@ def finding(results: Results) -> str:
     if not results.complete:
         return "This comparison is not finished."
     sentences = [_standing(results)]
+    if doubtful := [row.label for row in results.objectives if row.may_be_too_high]:
+        sentences.append(f"The robust accuracy of {' and '.join(doubtful)} may be far too high: see the warnings.")
     if results.setting.choose != "clean" and (clean := _differences(results, "clean")):
         sentences.append(f"Clean accuracy is {clean}.")
     if below := [row.label for row in results.objectives if row.below_floor]:

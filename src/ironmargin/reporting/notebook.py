@@ -10,26 +10,29 @@ from ironmargin.reporting.page import render
 from ironmargin.reporting.results import Results
 from ironmargin.reporting.tables import Table
 from ironmargin.runs.directory import RunDirectory
+from ironmargin.runs.results import EvaluationRecord
 
 
 def run_summary(
-    path: Path, config: Mapping[str, Any], epochs: list[dict[str, Any]], evaluation: Mapping[str, Any] | None
+    path: Path, config: Mapping[str, Any], epochs: list[dict[str, Any]], evaluation: EvaluationRecord | None
 ) -> str:
     objective = RunDirectory(path).read_manifest().objective
     tables = []
     if evaluation:
-        low, high = map(percent, evaluation["robust_interval"])
-        figures = [percent(evaluation["clean_accuracy"]), percent(evaluation["robust_accuracy"]), f"{low} to {high}"]
+        low, high = map(percent, evaluation.interval)
+        figures = [percent(evaluation.clean_accuracy), percent(evaluation.robust_accuracy), f"{low} to {high}"]
         caption = (
-            f"Accuracy on {evaluation['examples']:,} {evaluation['data']['split']} examples under "
-            f"{evaluation['threat_name']}, by the {evaluation['protocol']} protocol."
+            f"Accuracy on {evaluation.examples:,} {evaluation['data']['split']} examples under "
+            f"{evaluation['threat_name']}, by the {evaluation.protocol} protocol."
         )
+        if evaluation.may_be_too_high:
+            caption = f"This robust accuracy may be far too high. {evaluation.next_step} {caption}"
         tables.append(Table("", caption, ["Clean", "Robust", "95% interval"], "rrr", [figures]))
     return render(
         "notebook.html",
         headline=f"{objective}: {config['model']['spec']}, {counted(len(epochs), 'epoch')}.",
         tables=tables,
-        warnings=evaluation["warnings"] if evaluation else [],
+        warnings=evaluation.warnings if evaluation else [],
         plots={
             "Accuracy by epoch": charts.svg_address(charts.accuracy_curves, epochs),
             "Loss by epoch": charts.svg_address(charts.loss_curves, epochs),

@@ -1,9 +1,10 @@
 """The format of a comparison's results.json. docs/compare.md describes each key."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_serializer
 
 from ironmargin.errors import InputError
 from ironmargin.runs.files import read_json
@@ -28,6 +29,12 @@ class Measurement(BaseModel):
     correct: str
     robust: str
     labels: str | None = None
+    may_be_too_high: bool = False
+
+    @model_serializer(mode="wrap")
+    def _as_stored(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """The flag is written only when it is set, so that the records of earlier versions stay as they are."""
+        return {key: value for key, value in serialize(self).items() if key != "may_be_too_high" or value}
 
 
 class RunRecord(BaseModel):
@@ -85,6 +92,7 @@ class Row(BaseModel):
     seconds: float | None
     confirmation: Confirmation | None
     warnings: list[str]
+    may_be_too_high: bool = False  # the attacks may have missed much in one of its final runs
 
 
 class Gap(BaseModel):

@@ -75,7 +75,7 @@ def evaluate_split(
     A `foreign` model is not a run's. `arguments` are those of `ironmargin evaluate` that name the model and the data.
     """
     world = world or World()
-    rows = _chosen_rows(len(split), config.limit, config.sample, seed)
+    rows = chosen_rows(len(split), config.limit, config.sample, seed)
     chosen = split.subset(rows)
     measure = partial(
         evaluate,
@@ -106,7 +106,7 @@ def evaluate_split(
     if not foreign:
         advise_for_a_run(result)
     if apart and radii:
-        few = chosen.subset(_chosen_rows(len(chosen), None, curve_size, seed))
+        few = chosen.subset(chosen_rows(len(chosen), None, curve_size, seed))
         result["curve"] = measure(few, protocol=CURVE_PROTOCOL, radii=radii)["curve"]
     if missing := _missing_classes(split, chosen, data, config):
         result.warn("missing-classes", missing)
@@ -130,14 +130,19 @@ def evaluate_split(
             "preprocessing": data.preprocessing,
             "notes": list(data.notes),
         },
-        "command": ["ironmargin", "evaluate", *arguments, *_options(threat, config, seed)],
+        "command": [
+            "ironmargin",
+            "evaluate",
+            *arguments,
+            *_options(threat, config, seed, has_size="--threat" in arguments),
+        ],
     }
     if out is not None:
         world.on_writer(lambda: _store(out, result, rows, chosen, model))
     return result
 
 
-def _chosen_rows(size: int, limit: int | None, sample: int | None, seed: int) -> Tensor:
+def chosen_rows(size: int, limit: int | None, sample: int | None, seed: int) -> Tensor:
     if sample is None:
         return torch.arange(size)[:limit]
     return torch.randperm(size, generator=torch.Generator().manual_seed(seed))[:sample].sort().values
@@ -166,14 +171,14 @@ def _missing_classes(split: Split, chosen: Split, data: Data, config: Evaluation
     )
 
 
-def _options(threat: Threat, config: EvaluationConfig, seed: int) -> list[str]:
+def _options(threat: Threat, config: EvaluationConfig, seed: int, *, has_size: bool) -> list[str]:
     def exact(radius: float) -> str:
         shown = format_radius(radius)
         return shown if parse_number(shown) == radius else repr(radius)
 
     options = {
-        "--norm": threat.name if is_lp(threat) else None,
-        "--eps": exact(threat.eps),
+        "--norm": threat.name if is_lp(threat) and not has_size else None,
+        "--eps": None if has_size else exact(threat.eps),
         "--protocol": config.protocol,
         "--radii": config.radii if config.radii == "auto" else ",".join(map(exact, config.radii)) or None,
         "--split": None if config.split == "test" else config.split,

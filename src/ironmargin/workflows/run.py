@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ironmargin.evaluation import Evaluation
 from ironmargin.reporting.notebook import run_summary
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.workflows.run_data import run_data
@@ -15,13 +16,13 @@ from ironmargin.workflows.run_data import run_data
 @dataclass(frozen=True)
 class Run:
     """A finished run: its folder, its best model in eval mode, and what `config.yaml`, `metrics.jsonl` and
-    `evaluation.json` hold. `evaluation` is None if the configuration skipped it."""
+    `evaluation.json` hold. `evaluation`, which is also a mapping, is None if the configuration skipped it."""
 
     path: Path
     model: nn.Module = field(repr=False)
     config: dict[str, Any] = field(repr=False)
     metrics: list[dict[str, Any]] = field(repr=False)
-    evaluation: dict[str, Any] | None = field(repr=False)
+    evaluation: Evaluation | None = field(repr=False)
     _data: Any = field(default=None, repr=False, compare=False, kw_only=True)  # what came from Python
 
     def split(self, name: str) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """The one way from a command's MODEL and options to a model with its examples and its threat."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import nn
 
 from ironmargin.config.settings import nested
-from ironmargin.config.threat import ThreatConfig, inherited
+from ironmargin.config.threat import ThreatConfig, Typed, inherited
 from ironmargin.data import Data, DataConfig, Split
 from ironmargin.data.cache import digest_files
 from ironmargin.errors import InputError
@@ -39,10 +39,10 @@ class Request(Settings):
     named_threats: tuple[str, ...] = ()
 
 
-def parse_request(options: Mapping[str, Any], threats: Sequence[str] = ()) -> Request:
-    """`options` has dotted keys, such as "threat.eps". `threats` are the texts of --threat, whose files may run."""
-    named = {"threat.spec": list(threats)} if threats else {}
-    request = validated(Request, nested({"evaluation.radii": (), **options, **named, "named_threats": threats}))
+def parse_request(options: Mapping[str, Any]) -> Request:
+    """`options` has dotted keys, such as "threat.eps"."""
+    typed = spec if isinstance(spec := options.get("threat.spec"), Typed) else ()
+    request = validated(Request, nested({"evaluation.radii": (), **options, "named_threats": typed}))
     if request.evaluation.split == "none":
         raise InputError("Choose a split to evaluate: test or validation.")
     return request

@@ -27,10 +27,11 @@ from ironmargin.config.settings import (
 from ironmargin.data.config import PYTHON_DATA
 from ironmargin.data.kinds.named import NAMED
 from ironmargin.errors import InputError, IronmarginWarning, require
+from ironmargin.evaluation import Evaluation
 from ironmargin.models.config import PYTHON_SPEC
 from ironmargin.objectives import Objective
 from ironmargin.runs.directory import RunDirectory
-from ironmargin.runs.files import locked, read_tensors, write_json
+from ironmargin.runs.files import locked, read_tensors
 from ironmargin.runtime.console import say
 from ironmargin.runtime.user_code import names_code
 from ironmargin.runtime.world import World
@@ -187,7 +188,7 @@ def _check_what_comes_last(plan: Plan) -> None:
         plan.threat.check(plan.data.test.inputs([0]))  # this decodes the whole split
 
 
-def _evaluate(plan: Plan, directory: RunDirectory, world: World, progress: bool) -> dict[str, Any] | None:
+def _evaluate(plan: Plan, directory: RunDirectory, world: World, progress: bool) -> Evaluation | None:
     config = plan.config.evaluation
     if config.split == "none":
         return None
@@ -204,5 +205,5 @@ def _evaluate(plan: Plan, directory: RunDirectory, world: World, progress: bool)
         world=world,
         progress=progress,
     )
-    world.on_writer(lambda: write_json(directory.evaluation, result))
+    world.on_writer(lambda: result.save(directory.evaluation))
     return result
