@@ -98,6 +98,21 @@ def test_a_conversion_that_disagrees_or_is_not_possible_is_not_used(tmp_path, da
     assert "logits are off by" in notes(write(tmp_path / "model.onnx"))
 
 
+def test_a_quantised_file_is_searched_with_a_surrogates_gradients(cli, tmp_path, data):
+    rounding = [("QuantizeLinear", ["step"], {}), ("DequantizeLinear", ["step"], {})]
+    plain, int8 = write(tmp_path / "model.onnx"), write(tmp_path / "int8.onnx", before=rounding)
+
+    def measured(*arguments):
+        done = cli("evaluate", *arguments, "--data", data, "--eps", "5/255", "--protocol", "pgd40", "--json")
+        return json.loads(done.out) if done.code == 0 else done.err
+
+    guided = measured(int8, "--surrogate", plain)
+    assert 0 < guided["robust_accuracy"] <= measured(plain)["robust_accuracy"] < 1
+    assert "--surrogate" in guided["command"] and "no-gradient" not in guided["warning_codes"]
+    assert "no-gradient" in measured(int8)["warning_codes"]
+    assert "gives no gradients either" in measured(plain, "--surrogate", int8)
+
+
 def test_mistakes_are_named(cli, tmp_path, data):
     (tmp_path / "cut.onnx").write_bytes(write(tmp_path / "model.onnx").read_bytes()[:200])
     for command, message in (

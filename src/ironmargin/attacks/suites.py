@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ironmargin.attacks import fast, margin
+from ironmargin.attacks import cells, fast, margin
 from ironmargin.attacks.apgd import search_apgd
 from ironmargin.attacks.fab import search_fab
 from ironmargin.attacks.own import Attack, name_of, search_with
@@ -18,14 +18,16 @@ from ironmargin.attacks.search import Search
 from ironmargin.attacks.square import search_square
 from ironmargin.attacks.sweep import search_randomly
 from ironmargin.attacks.target import Extras, Target
-from ironmargin.errors import check_choice
+from ironmargin.errors import InputError, check_choice
 from ironmargin.runtime.user_code import identify
 from ironmargin.threats import Threat
-from ironmargin.threats.lp import require_standard
+from ironmargin.threats.lp import is_lp, require_standard
 
 PROTOCOLS = ("pgd40", "fast", "autoattack", "none")
 GRADIENT_SAMPLES = 20  # for a random model
 DRAWS = 1000
+SQUARE_QUERIES = 5000
+MOST_CELL_FEATURES = 256  # beyond them, moving a few at a time gets nowhere, unless trees ignore most
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,32 @@ def suite(protocol: str, threat: Threat, *, n_classes: int, random_model: bool =
     return Suite(_named_apart(stages), tuple(notes), GRADIENT_SAMPLES if random_model else 1, check)
 
 
+def black_box_suite(protocol: str, threat: Threat, x: Tensor, thresholds: Tensor | None) -> Suite:
+    """What stands in for a protocol when the model gives no gradient. `thresholds` are those of its trees."""
+    if protocol not in ("fast", "pgd40"):
+        raise InputError(
+            f"The {protocol} protocol needs gradients, and this model gives none. Use the fast protocol, or name a "
+            "differentiable model like it as the surrogate (--surrogate)."
+        )
+    share = 1 if protocol == "fast" else 5
+    if thresholds is None and x[0].numel() > MOST_CELL_FEATURES and is_lp(threat):
+        budget = {"queries": SQUARE_QUERIES // share}
+        stage = Stage("square", partial(search_square, queries=budget["queries"]), budget, uses_gradients=False)
+    else:
+        stage = cell_stage(thresholds, cells.ROUNDS // share)
+    return Suite(
+        (stage,), (f"The model gives no gradient, so the search {stage.name} ran in the protocol's place.",), 1
+    )
+
+
+def cell_stage(thresholds: Tensor | None, rounds: int = cells.ROUNDS) -> Stage:
+    def attack(search: Search) -> None:
+        model = search.target.forward  # in calls of the search's own size
+        search.x_adv[:] = cells.cells(model, search.x, search.y, search.threat, thresholds=thresholds, rounds=rounds)
+
+    return Stage("cells", attack, {"queries": rounds * cells.WIDTH}, uses_gradients=False)
+
+
 def _named(search: str | Attack, threat: Threat) -> Stage:
     if callable(search):
         return _own(search)
@@ -147,7 +175,7 @@ def _autoattack(threat: Threat, n_classes: int, random_model: bool) -> list[Stag
         apgd("apgd-ce", "cross-entropy", restarts=5 if sparse else 1),
         apgd("apgd-t", ratio, targets=min(5 if sparse else 9, n_classes - 1)),
         stage("fab-t", search_fab, targets=min(9, n_classes - 1), steps=100),
-        stage("square", search_square, queries=5000),
+        stage("square", search_square, queries=SQUARE_QUERIES),
     ]
 
 

@@ -30,6 +30,9 @@ def evaluate(
         list[str] | None,
         Option(metavar="FILE.py:FUNCTION", help="An attack of your own, run after the protocol's. Repeatable."),
     ] = None,
+    surrogate: Annotated[
+        str | None, Option(metavar="MODEL", help="Search with this model's gradients. The verdicts stay the first's.")
+    ] = None,
     radii: Annotated[
         str | None, Option(metavar="R,R,…", help="More radii to measure at, or auto for a quick curve on a sample.")
     ] = None,
@@ -40,7 +43,9 @@ def evaluate(
     from ironmargin.workflows.evaluate_saved import evaluate_saved
 
     settings = subject.settings({"evaluation.protocol": protocol, "evaluation.radii": radii})
-    outcome = evaluate_saved(subject.target, settings, attacks=attack or (), out=out, arguments=subject.arguments())
+    outcome = evaluate_saved(
+        subject.target, settings, attacks=attack or (), surrogate=surrogate, out=out, arguments=subject.arguments()
+    )
     if outcome is None:
         return
     result, folder = outcome

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -9,18 +10,20 @@ import torch
 
 from ironmargin.attacks.own import Attack
 from ironmargin.attacks.probe import EXAMPLES, Probe, check_labels, probe_model
-from ironmargin.attacks.suites import Suite, suite
+from ironmargin.attacks.suites import Suite, black_box_suite, cell_stage, suite
 from ironmargin.attacks.target import Target
 from ironmargin.attacks.verifier import Verifier
 from ironmargin.errors import InputError, check_choice
 from ironmargin.evaluation import reference
 from ironmargin.evaluation.attacker import Attacker
+from ironmargin.evaluation.black_box import from_estimator, from_function, is_black_box, thresholds_of
 from ironmargin.evaluation.config import PROTOCOLS, parse_radii
 from ironmargin.evaluation.diagnostics import diagnose, notes_on
 from ironmargin.evaluation.result import Evaluation
 from ironmargin.evaluation.schedule import Meter, schedule
 from ironmargin.evaluation.surrogate import with_gradients_of
 from ironmargin.evaluation.verdicts import AdversarialInputs, Verdicts
+from ironmargin.models.black_box import Estimator
 from ironmargin.runs.journal import PLAN_VERSION, Plan
 from ironmargin.runs.runner import Runner
 from ironmargin.runtime.batch import Batch
@@ -35,6 +38,10 @@ from ironmargin.threats import Threat
 _EARLIER_FAST = (
     "This folder holds verdicts from an earlier version of the fast protocol, which searched less widely. "
     "For today's figure, evaluate into a new folder."
+)
+_QUERIES_ALONE = (
+    "The model gives no gradient and was searched by queries alone, so the robust accuracy may be much too high. "
+    "Name a differentiable model like it as the surrogate (--surrogate, or surrogate= in Python)."
 )
 
 
@@ -58,7 +65,8 @@ def evaluate(
     """Measure the share of examples that are classified correctly and that no attack can break.
 
     Args:
-        model: Maps a batch to logits. It runs in eval mode, and is handed back as it came.
+        model: Maps a batch to logits. It runs in eval mode, and is handed back as it came. It may also be an
+            estimator with `predict_proba`, or a function of NumPy arrays, which are searched without gradients.
         data: `(x, y)` with x of shape [N, ...], a Dataset or a DataLoader. It is read once, a chunk at a time. With
             `(x, mask, y)` the model is called as `model(x, mask)`, and only x is perturbed.
         threat: The inputs that an attacker may choose from, such as `im.Linf(8 / 255)`.
@@ -83,6 +91,7 @@ def evaluate(
         [True, False]
     """
     check_choice("protocol", protocol, PROTOCOLS)
+    model, data = from_estimator(model, data)
     if not callable(model) or not isinstance(threat, Threat):
         raise InputError("Call evaluate(model, data, threat) with a module and a threat such as im.Linf(8 / 255).")
     if surrogate is not None and not callable(surrogate):
@@ -104,19 +113,28 @@ def evaluate(
         )
         # The folder knows a surrogate and attacks as they were given, before any call has changed their state.
         own_code = {"surrogate": as_json(surrogate), "attacks": as_json(attacks) or None} if runner.journal else {}
+        model = from_function(model, first := runner.first_examples())
+        is_blind = is_black_box(model) and surrogate is None and protocol != "none" and threat.can_project
         forward = stack.enter_context(borrowed(model, runner.device))
         if surrogate is not None:
             forward = with_gradients_of(stack.enter_context(borrowed(surrogate, runner.device)), forward)
-        meter, first = Meter(forward, runner.bar), runner.first_examples()
+        meter = Meter(forward, runner.bar)
 
         # Whatever cannot work is refused here, before anything is saved.
         threat.check(first.x)
         verifier = Verifier(meter, batch_size or EXAMPLES)
         with seeded(runner.device, runner.seed) as generator:
             _check_membership(threat, first, generator)
-            uses_gradients = protocol != "none" and threat.can_project
+            uses_gradients = protocol != "none" and threat.can_project and not is_blind
             probe = runner.world.broadcast(probe_model(verifier, first, threat, uses_gradients=uses_gradients))
-            plan = _suite(protocol, threat, runner.seed, probe, first).followed_by(attacks)
+            thresholds = thresholds_of(model)
+            if is_blind:
+                plan = black_box_suite(protocol, threat, first.x, thresholds)
+            else:
+                plan = _suite(protocol, threat, runner.seed, probe, first)
+                if uses_gradients and thresholds is not None and protocol == "fast":  # trees with a surrogate
+                    plan = replace(plan, stages=(*plan.stages, cell_stage(thresholds)))
+            plan = plan.followed_by(attacks)
             target = Target(
                 meter,
                 batch_size=batch_size or (reference.BATCH_SIZE if protocol == "reference" else None),
@@ -127,7 +145,8 @@ def evaluate(
             target.prepare(first.x[: verifier.batch_size], first[: verifier.batch_size].extras)
         meter.take_calls()  # the probe is not counted, since every resume repeats it
         verifier.batch_size, verifier.passes = target.batch_size, plan.gradient_samples
-        names = _names(class_names, probe.n_classes)
+        own_names = model.labels if isinstance(model, Estimator) else None
+        names = _names(own_names if class_names is None else class_names, probe.n_classes)
 
         settings = {"threat": threat.to_dict(), "radii": other_radii, "protocol": protocol, **own_code}
         begun = runner.begin(settings | {"budget": plan.budget, "signature": probe.signature}, upgrade=_upgraded)
@@ -143,6 +162,8 @@ def evaluate(
             result.notes.append(_EARLIER_FAST)
         for diagnostic in diagnose(probe, verdicts, plan, protocol, threat):
             result.warn(*diagnostic)
+        if is_blind and thresholds is None:
+            result.warn("no-gradient", _QUERIES_ALONE)
         result |= {
             "calls": {"forward": int(costs[0]), "gradient": int(costs[1])},
             "seconds": round(float(costs[2]), 3),

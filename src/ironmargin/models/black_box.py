@@ -34,7 +34,9 @@ def is_estimator(model: object) -> bool:
 
 
 class BlackBox(nn.Module):
-    """A function from a float32 array [B, ...] to scores [B, classes], as a module that returns logits."""
+    """A function from an array [B, ...] to scores [B, classes], as a module that returns logits."""
+
+    gives_gradients = False
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         super().__init__()
@@ -42,7 +44,7 @@ class BlackBox(nn.Module):
         self.gives_probabilities: bool | None = None  # settled by the first batch
 
     def forward(self, x: Tensor) -> Tensor:
-        scores = np.asarray(self.function(x.detach().cpu().float().contiguous().numpy().copy()))
+        scores = np.asarray(self.function(x.detach().cpu().contiguous().numpy().copy()))
         if scores.dtype.kind != "f" or scores.shape[:1] != x.shape[:1]:
             raise InputError(
                 f"The model returned {scores.dtype} of shape {list(scores.shape)} for {len(x)} examples. "
@@ -57,10 +59,12 @@ class BlackBox(nn.Module):
 class Estimator(BlackBox):
     """Anything with scikit-learn's `predict_proba`. Its outputs are in the order of `labels`."""
 
+    thresholds: Tensor | None
+
     def __init__(self, estimator: Any) -> None:
         super().__init__(self._predict)
         self.estimator, self.gives_probabilities = estimator, True
-        self.thresholds = thresholds(estimator)
+        self.register_buffer("thresholds", thresholds(estimator))
         classes = np.asarray(getattr(estimator, "classes_", ())).tolist()
         self.labels = [f"{label:.15g}" if isinstance(label, float) else str(label) for label in classes]
         self.columns = [str(name) for name in getattr(estimator, "feature_names_in_", ())]

@@ -98,6 +98,7 @@ NEXT_STEPS = {
     "non-finite-gradient": _BYPASS,
     "misleading-gradient": _BYPASS,
     "incomplete-gradient": _BYPASS,
+    "no-gradient": "Evaluate again with a differentiable model like this one as --surrogate (surrogate= in Python).",
     "masked-gradient": _AUTOATTACK,
     "local-optima": _AUTOATTACK,
     "protocol-missed": "Evaluate again with --protocol fast, and quote the lower figure.",

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ironmargin.runtime.fingerprints import as_json, digest, weights_digest
 from ironmargin.runtime.world import World
 from ironmargin.workflows.evaluate import check_protocol, evaluate_split
 from ironmargin.workflows.subject import Subject, open_subject, parse_request
+from ironmargin.workflows.surrogate import open_surrogate
 
 
 def evaluate_saved(
@@ -22,22 +24,25 @@ def evaluate_saved(
     options: Mapping[str, Any],
     *,
     attacks: Sequence[str] = (),
+    surrogate: str | None = None,
     out: Path | None = None,
     arguments: Sequence[str] = (),
 ) -> tuple[Evaluation, Path | None] | None:
     """Evaluate whatever `open_subject` opens. `options` has dotted keys, such as "threat.eps".
 
-    `attacks` are `file.py:function`, as typed on the command line.
+    `attacks` are `file.py:function`, as typed on the command line, and `surrogate` is another MODEL.
     Gives the result and the folder that holds it, or None in the processes that do not write.
     """
     request = parse_request(options)
     own = [user_code.load(spec, "attack") for spec in attacks]
     for attack in own:
         name_of(attack)  # refuses what is no attack, before the data is read
+    named = [("--attack", spec) for spec in attacks] + ([("--surrogate", surrogate)] if surrogate else [])
     with World.join(request.device) as world:
         subject = open_subject(target, request)
         check_protocol(request.evaluation, subject.threat, subject.data, own)
-        out = out or world.broadcast(_usual_folder(subject, own))
+        guide = None if surrogate is None else open_surrogate(surrogate, subject)
+        out = out or world.broadcast(_usual_folder(subject, own if guide is None else [*own, guide]))
         if world.is_writer:
             _introduce([*subject.data.notes, *subject.notes], out, request.evaluation.protocol)
         result = evaluate_split(
@@ -49,16 +54,17 @@ def evaluate_saved(
             seed=request.seed,
             out=out,
             attacks=own,
+            surrogate=guide,
             world=world,
             replace=False,
             foreign=subject.run is None,
             about_model=subject.about,
-            arguments=[target, *arguments, *(part for spec in attacks for part in ("--attack", spec))],
+            arguments=[target, *arguments, *chain(*named)],
         )
     return (result, out) if world.is_writer else None
 
 
-def _usual_folder(subject: Subject, attacks: Sequence[Attack]) -> Path | None:
+def _usual_folder(subject: Subject, code: Sequence[Attack]) -> Path | None:
     """A name that the same question gets again, so that repeating a command resumes it."""
     if subject.run is None or not os.access(subject.run.directory.path, os.W_OK):
         return None
@@ -70,10 +76,10 @@ def _usual_folder(subject: Subject, attacks: Sequence[Attack]) -> Path | None:
         threat.to_dict(),
         config.model_dump(exclude={"batch_size"}),
         subject.request.seed,
-        *as_json(attacks),
+        *as_json(code),
     ]
-    code = hashlib.sha256(repr(question).encode()).hexdigest()[:8]
-    return subject.run.directory.evaluations / f"{config.protocol}-{threat.name}-{threat.eps:.3g}-{code}"
+    short = hashlib.sha256(repr(question).encode()).hexdigest()[:8]
+    return subject.run.directory.evaluations / f"{config.protocol}-{threat.name}-{threat.eps:.3g}-{short}"
 
 
 def _introduce(notes: Sequence[str], out: Path | None, protocol: str) -> None:

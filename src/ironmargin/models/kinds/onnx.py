@@ -105,6 +105,10 @@ class OnnxModel(nn.Module):
             self.conversion = None
             notes.append(f"{said}. It gives no gradients, since {error}. Name a float model like it with --surrogate.")
 
+    @property
+    def gives_gradients(self) -> bool:
+        return self.conversion is not None
+
     def forward(self, x: Tensor) -> Tensor:
         if self.conversion is not None and x.requires_grad and torch.is_grad_enabled():
             return self._converted(x)

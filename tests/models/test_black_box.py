@@ -1,0 +1,106 @@
+"""Estimators and functions that give no gradient, against exact answers."""
+
+import json
+
+import joblib
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import make_classification
+from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import ironmargin as im
+from ironmargin.errors import InputError
+from ironmargin.models.tree_splits import thresholds
+from tests.attacks import exact_trees
+
+FEATURES, LABELS = make_classification(700, 10, n_informative=6, random_state=7)
+FEATURES = (FEATURES / FEATURES.std(0)).astype(np.float32)
+TRAIN, (X, Y) = (FEATURES[100:], LABELS[100:]), (FEATURES[:100], LABELS[:100])
+LINF = im.Linf(0.25, bounds=None)
+BOOSTED = GradientBoostingClassifier(n_estimators=40, random_state=0)
+FOREST = RandomForestClassifier(20, max_depth=5, random_state=0)
+
+
+def measured(model, threat=LINF, data=(X, Y), **options):
+    return im.evaluate(model, data, threat, progress=False, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "threat"),
+    [(BOOSTED, LINF), (FOREST, LINF), (BOOSTED, im.L2(0.4, bounds=None)), (BOOSTED, im.L1(0.6, bounds=None))],
+    ids=["boosted", "forest", "boosted-l2", "boosted-l1"],
+)
+def test_trees_are_within_two_points_of_the_exact_answer(model, threat):
+    exact = exact_trees.robust(model.fit(*TRAIN), X, Y, threat.eps, threat.p)
+    result = measured(model, threat)
+    assert 20 < exact.sum() < 100 * result.clean_accuracy - 10
+    assert result.robust.numpy()[exact].all() and result.robust.sum() <= exact.sum() + 2
+    assert not result.warnings and set(result.broken_by) == {None, "clean", "cells"}
+
+
+@pytest.mark.parametrize("library", ["sklearn", "xgboost", "lightgbm"])
+def test_each_librarys_thresholds_give_the_exact_answer_for_stumps(library):
+    if library == "sklearn":
+        model = HistGradientBoostingClassifier(max_depth=1, max_iter=20)
+    else:
+        name, quiet = {"xgboost": ("XGBClassifier", {}), "lightgbm": ("LGBMClassifier", {"verbose": -1})}[library]
+        model = getattr(pytest.importorskip(library), name)(max_depth=1, n_estimators=20, n_jobs=1, **quiet)
+    x, y = X[:30], Y[:30]
+    model.fit(*TRAIN)
+    # A sum of stumps is worst where each feature by itself is, and a grid finds that.
+    worst, shifts = x.copy(), np.linspace(-LINF.eps, LINF.eps, 201, dtype=np.float32)
+    for feature, known in enumerate(thresholds(model)):
+        grid = x[:, None] + shifts[:, None] * (np.arange(10) == feature).astype(np.float32)
+        scores = model.predict_proba(grid.reshape(-1, 10))[:, 1].reshape(len(x), -1)
+        worst[:, feature] += shifts[np.where(y, scores.argmin(1), scores.argmax(1))]
+        cells = np.searchsorted(known.numpy(), grid[..., feature])
+        assert not np.diff(scores)[np.diff(cells) == 0].any()
+    assert measured(model, data=(x, y)).robust.tolist() == (model.predict(worst) == y).tolist()
+
+
+def test_other_estimators_and_functions_are_searched_too_and_name_the_surrogate():
+    model = LogisticRegression().fit(*TRAIN)
+    exact = (model.decision_function(X) * (2 * Y - 1) > LINF.eps * np.abs(model.coef_).sum()).tolist()
+    assert thresholds(make_pipeline(StandardScaler(), RandomForestClassifier(2)).fit(*TRAIN)) is None
+    for form in (model.predict_proba, lambda x: model.predict_proba(x.astype(float))):
+        result = measured(form, protocol="pgd40")
+        assert result.robust.tolist() == exact and "surrogate" in result.next_step
+
+    linear = torch.nn.Linear(10, 1)
+    linear.load_state_dict({"weight": torch.tensor(model.coef_), "bias": torch.tensor(model.intercept_)})
+    guided = measured(model, surrogate=linear)
+    assert guided.robust.tolist() == exact and not guided.warnings
+    with pytest.raises(InputError, match="needs gradients"):
+        measured(model, protocol="autoattack")
+
+
+@pytest.mark.parametrize("classes", [["no", "yes"], [-1, 1], [1, 2]], ids=str)
+def test_a_dataframe_and_the_estimators_own_labels_are_taken_as_they_are(classes):
+    pandas = pytest.importorskip("pandas")
+    frame, labels = pandas.DataFrame(X, columns=list("abcdefghij")), pandas.Series(np.array(classes)[Y])
+    model = RandomForestClassifier(3, max_depth=2, random_state=0).fit(frame, labels)
+    result = measured(model, LINF.with_eps(0), (frame, labels))
+    assert result.clean_accuracy == model.score(frame, labels)
+    assert result["class_names"] == [str(name) for name in classes]
+    with pytest.raises(InputError, match="in that order"):
+        measured(model, data=(frame.iloc[:, ::-1], labels))
+
+
+def test_a_pickle_is_not_loaded_and_the_lines_that_are_shown_load_it(cli, tmp_path):
+    names = np.array(["low", "high"])
+    model = RandomForestClassifier(3, max_depth=3, random_state=0).fit(TRAIN[0], names[TRAIN[1]])
+    joblib.dump(model, tmp_path / "forest.joblib")
+    rows = [",".join([*map(repr, x.tolist()), names[y]]) for x, y in zip(X, Y, strict=True)]
+    (tmp_path / "test.csv").write_text("\n".join(["a,b,c,d,e,f,g,h,i,j,class", *rows]))
+    options = ("--data", tmp_path / "test.csv", "--eps", 0.2, "--protocol", "pgd40", "--json")
+
+    refused = cli("evaluate", tmp_path / "forest.joblib", *options)
+    assert refused.code == 2 and "could run code" in refused.err
+    (tmp_path / "model.py").write_text("\n".join(refused.err.splitlines()[-3:]))
+    result = json.loads(cli("evaluate", f"{tmp_path}/model.py:model", *options).out)
+    assert result["robust_accuracy"] < result["clean_accuracy"] == model.score(X, names[Y])
