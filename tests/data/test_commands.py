@@ -34,3 +34,11 @@ def test_a_run_keeps_its_label_file_for_its_own_data_only(cli, tmp_path, monkeyp
     monkeypatch.chdir(write_folder(tmp_path / "other", *pictures(9, seed=1)))
     assert json.loads(cli("evaluate", "../run", "--json").out)["examples"] == 6
     assert json.loads(cli("evaluate", "../run", "--data", ".", "--json").out)["examples"] == 9
+
+
+def test_a_run_continues_with_the_classes_that_it_recorded(cli, tmp_path, monkeypatch):
+    write_folder(tmp_path / "data", *pictures(30), classes=["images", "test_images", "train_images"])
+    with monkeypatch.context() as as_released:
+        as_released.setattr("ironmargin.data.kinds.folder.containers_among", lambda names: set())
+        assert cli("train", "--data", tmp_path / "data", *QUICK, "--out", tmp_path / "run").code == 0
+    assert cli("train", "--resume", tmp_path / "run").code == 0

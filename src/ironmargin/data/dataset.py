@@ -254,4 +254,6 @@ def same_source(first: str, second: str) -> bool:
 
 
 def _identity(part: Part) -> str:
-    return digest_of([part.digest(), part.labels.tolist()])
+    distinct = np.unique(part.labels)
+    shared = distinct.astype(object)[np.searchsorted(distinct, part.labels)]  # tolist() would make a string a row
+    return digest_of([part.digest(), shared.tolist()])

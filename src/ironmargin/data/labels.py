@@ -62,13 +62,13 @@ class Classes:
     index_of: dict[int | str, int]
 
     def encode(self, part: Part) -> np.ndarray:
-        found, positions = np.unique(part.labels, return_inverse=True)
+        found = np.unique(part.labels)
         if unknown := [label for label in found.tolist() if label not in self.index_of]:
             cure = "Remove the unlabelled examples." if unknown == [-1] else "Give every class with --classes."
             raise InputError(
                 f"{part.name} has the label {listed(unknown)}, but the classes are {listed(self.names)}. {cure}"
             )
-        return np.array([self.index_of[label] for label in found.tolist()], np.int64)[positions]
+        return np.array([self.index_of[label] for label in found.tolist()], np.int64)[np.searchsorted(found, part.labels)]
 
 
 def find_classes(source: Source, request: Request) -> Classes:

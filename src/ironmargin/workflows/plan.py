@@ -28,7 +28,7 @@ from ironmargin.models import (
 )
 from ironmargin.models.kinds import starts_trained
 from ironmargin.objectives import Objective, check_options, has_own_constructor, objective_class
-from ironmargin.runs.directory import Manifest, OwnObjective, RunDirectory
+from ironmargin.runs.directory import Manifest, RunDirectory, OwnObjective, RunDirectory
 from ironmargin.runtime.devices import describe_hardware
 from ironmargin.runtime.fingerprints import weights_digest
 from ironmargin.runtime.world import World
@@ -109,7 +109,9 @@ def make_plan(
     config = config if trained else defaults.declared_defaults(config, kind)
     if not resuming and module is None:
         config = config.model_copy(update={"data": for_fine_tuning(config.data, config.model, given)})
-    data = load_data(config.data, given=given)
+    # A run that continues keeps its classes and columns, even if a new run would read its data otherwise.
+    recorded = RunDirectory(trained.parent).read_manifest().preprocessing if trained else None
+    data = load_data(config.data, given=given, preprocessing=recorded)
     threat = config.threat.build(data, threat)
     count = defaults.held_out_count(config.validation, data)
     if data.validation is None and count >= len(data.train):
