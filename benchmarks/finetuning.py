@@ -24,7 +24,7 @@ from ironmargin.runtime.devices import describe_hardware
 CLASSES = {"deer": 4, "horse": 7}
 # The validation and test folders are even, so that both classes' accuracies are measured equally well.
 COUNTS = {"train": {"horse": 1900, "deer": 100}, "val": {"horse": 50, "deer": 50}, "test": {"horse": 200, "deer": 200}}
-COMMON = "--image-size 64 --eps 1/255 --set validation.every=3 --set evaluation.split=none"
+COMMON = "--image-size 64 --set data.resize=fit --eps 1/255 --set validation.every=3 --set evaluation.split=none"
 RESNET = "finetune --model timm:resnet18.a1_in1k --epochs 3"
 ARMS = {
     "robust-fine-tuning": f"{RESNET} --set training.lr=0.015",

@@ -125,6 +125,14 @@ def _figures(result: EvaluationRecord) -> Iterator[Text]:
         worst = min(classes, key=lambda entry: entry["robust_accuracy"])
         share = worst["robust_accuracy"]
         yield _row("Weakest", f"{share:7.2%}  ", _bar(share), f"  robust on the class {worst['name']}")
+    if start := result.get("before"):
+        share, weights = start["robust_accuracy"], "a new head" if start["new_head"] else "the starting weights"
+        yield _row(
+            "Before",
+            f"{share:7.2%}  ",
+            _bar(share),
+            f"  robust with {weights}, and {start['clean_accuracy']:.2%} clean",
+        )
     steps = [f"{stage['survivors']:,} after {stage['name']}" for stage in result["stages"]]
     yield _row("Standing", " → ".join([f"{round(clean * result['examples']):,} correct", *steps]))
 

@@ -68,7 +68,9 @@ class Classes:
             raise InputError(
                 f"{part.name} has the label {listed(unknown)}, but the classes are {listed(self.names)}. {cure}"
             )
-        return np.array([self.index_of[label] for label in found.tolist()], np.int64)[np.searchsorted(found, part.labels)]
+        return np.array([self.index_of[label] for label in found.tolist()], np.int64)[
+            np.searchsorted(found, part.labels)
+        ]
 
 
 def find_classes(source: Source, request: Request) -> Classes:

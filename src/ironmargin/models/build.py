@@ -34,7 +34,7 @@ class Built:
     config: ModelConfig
     notes: tuple[str, ...]
     start: StartingWeights | None = None
-    is_trained: bool = False  # for these classes, head and all
+    has_new_head: bool = False
 
 
 def build_model(
@@ -69,10 +69,10 @@ def build_model(
     with torch.random.fork_rng(devices=[]):
         if seed is not None:
             torch.default_generator.manual_seed(seed)
-        model, is_trained = _network(order, card, class_names) if module is None else (module, False)
+        model = _network(order, card, class_names) if module is None else module
         network = model.network if isinstance(model, Normalized) else model
         if start:
-            is_trained = _load(network, start, input_shape, for_training, notes)
+            _load(network, start, order)
         if config.needs_users_code or kind_of(config):
             _check_outputs(network, input_shape, n_classes, for_training)
 
@@ -84,7 +84,7 @@ def build_model(
             config = config.model_copy(update={"mean": mean, "std": std})
     if isinstance(model, Normalized):
         check_fits(model, input_shape)
-    return Built(model, config, tuple(notes), start, is_trained)
+    return Built(model, config, tuple(notes), start, order.has_new_head)
 
 
 def restore_model(
@@ -114,47 +114,45 @@ def _with_defaults(config: ModelConfig) -> ModelConfig:
     return config.model_copy(update={"activation": config.activation or usual})
 
 
-def _network(order: Order, card: Card, class_names: Sequence[str]) -> tuple[nn.Module, bool]:
-    """The network, and whether its published head scores these classes."""
+def _network(order: Order, card: Card, class_names: Sequence[str]) -> nn.Module:
+    config, labels = order.config, card.labels or ()
     if order.spec == PYTHON_SPEC:
         raise InputError(
             "This model was given as a Python module. Pass it again, as model= or --model file.py:function."
         )
-    if (kind := kind_of(order.config)) is None:
-        return family_of(order.spec).build(
-            order.spec, order.input_shape, order.n_outputs, order.config.activation
-        ), False
-    labels = card.labels or ()
-    if not (order.for_training and len(labels) > 1 and class_names) or order.config.one_logit:
-        return kind.network(order), False
+    if (kind := kind_of(config)) is None:
+        return family_of(order.spec).build(order.spec, order.input_shape, order.n_outputs, config.activation)
+    if not (order.for_training and len(labels) > 1 and class_names) or config.one_logit:
+        return kind.network(order)
     if len(labels) == order.n_outputs and go_by_position(class_names, labels):
-        return kind.network(order), True
+        return kind.network(order)
     try:
         outputs = find_outputs(class_names, labels)
     except UnmatchedClassError:
-        return kind.network(order), False
+        if len(labels) != order.n_outputs:
+            return kind.network(order)
+        outputs = None
     network = kind.network(replace(order, n_outputs=len(labels)))
-    resize_head(network, order.input_shape, len(outputs), keep=outputs)
-    order.notes.append(f"Its head has outputs for all {len(outputs)} of the data's classes, and starts from those.")
-    return network, True
+    resize_head(network, order.input_shape, order.n_outputs, keep=outputs)
+    if outputs is None:
+        order.replaced_head(f"Its head lacks some of the data's classes, so a new one has {order.n_outputs} outputs.")
+    else:
+        order.notes.append(f"Its head has outputs for all {len(outputs)} of the data's classes, and starts from those.")
+    return network
 
 
-def _load(
-    network: nn.Module, start: StartingWeights, input_shape: Sequence[int], for_training: bool, notes: list[str]
-) -> bool:
-    """Gives whether the head was loaded too."""
+def _load(network: nn.Module, start: StartingWeights, order: Order) -> None:
     source = str(start.config.weights)
-    head = head_parameters(network, input_shape if start.config.needs_users_code else None)
+    head = head_parameters(network, order.input_shape if start.config.needs_users_code else None)
     their_outputs = load_weights(
-        network, start.tensors, source, their_key=start.their_key, head=head, replace_head=for_training
+        network, start.tensors, source, their_key=start.their_key, head=head, replace_head=order.for_training
     )
     if start.layout:
-        notes.append(f"Recognised {source} as {start.config.spec}, in the layout of {start.layout.title}.")
+        order.notes.append(f"Recognised {source} as {start.config.spec}, in the layout of {start.layout.title}.")
     if their_outputs is not None:
-        notes.append(
+        order.replaced_head(
             f"Replaced only the head: {source} has {their_outputs} outputs, and this model has {len(head[0])}."
         )
-    return their_outputs is None
 
 
 def _check_outputs(network: nn.Module, input_shape: Sequence[int], n_classes: int, for_training: bool) -> None:

@@ -23,6 +23,7 @@ _ATTACKS = {
     "apgd-t": "Targeted APGD",
     "apgd-dlr": "APGD on the DLR loss",
     "fab-t": "Targeted FAB",
+    "cells": "Jumps between cells, without gradients",
     "square": "Square, without gradients",
     "random": "Random draws",
 }

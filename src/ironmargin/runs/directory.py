@@ -103,6 +103,10 @@ class RunDirectory:
         return self.evaluations / "final"
 
     @property
+    def starting_evaluation(self) -> Path:
+        return self.path / "starting-weights"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 

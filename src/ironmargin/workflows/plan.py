@@ -55,6 +55,7 @@ class Plan:
     model: nn.Module
     notes: tuple[str, ...]
     own_objective: OwnObjective | None = None
+    has_new_head: bool = False
 
     @contextmanager
     def ready(self, world: World) -> Iterator[tuple[Stepper, Batches]]:
@@ -159,7 +160,9 @@ def make_plan(
         ),
     }
     config, own = config.model_copy(update=resolved), own_record(objective, name, n_classes)
-    return Plan(config, data, train, held_out, extra, threat, objective, built.model, built.notes, own)
+    return Plan(
+        config, data, train, held_out, extra, threat, objective, built.model, built.notes, own, built.has_new_head
+    )
 
 
 def _with_defaults(section: dict[str, Any], objective: Objective) -> dict[str, Any]:

@@ -12,11 +12,9 @@ from torch import nn
 from ironmargin.config.settings import nested
 from ironmargin.config.threat import ThreatConfig, Typed, inherited
 from ironmargin.data import Data, DataConfig, Split
-from ironmargin.data.cache import digest_files
 from ironmargin.errors import InputError
 from ironmargin.evaluation import EvaluationConfig
 from ironmargin.models import ModelConfig, read_weights
-from ironmargin.models.checkpoints import weights_file
 from ironmargin.models.kinds import kind_of
 from ironmargin.models.matching import load_weights
 from ironmargin.runs.directory import RunDirectory
@@ -76,17 +74,6 @@ class Subject:
         """What a result records of the model."""
         keys = {"spec", "weights"} if self.run else {"spec", "weights", "activation", "mean", "std"}
         return {"name": self.name, **self.config.model_dump(include=keys), "notes": list(self.notes)}
-
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        """What must be the same for saved work to be resumed, as JSON values. No path is part of it."""
-        is_foreign_file = self.config.weights and not self.run
-        return {
-            **self.config.model_dump(include={"activation", "mean", "std"}),
-            "classes": list(self.data.class_names),
-            "preprocessing": self.data.preprocessing,
-            "file": digest_files([weights_file(str(self.config.weights))[0]]) if is_foreign_file else None,
-        }
 
 
 def open_subject(target: str, request: Request) -> Subject:

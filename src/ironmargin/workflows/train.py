@@ -40,6 +40,7 @@ from ironmargin.training.callbacks import Callback
 from ironmargin.training.loop import Loop
 from ironmargin.training.tensorboard_log import tensorboard_callback
 from ironmargin.workflows.banner import banner
+from ironmargin.workflows.before import before, score_start
 from ironmargin.workflows.evaluate import check_protocol, evaluate_split
 from ironmargin.workflows.plan import Plan, make_plan
 from ironmargin.workflows.report import write_report
@@ -149,6 +150,8 @@ def train(
                 say(banner(plan, directory.path, world, changes, bfloat16=stepper.placed.bfloat16))
             for warning in plan.data.warnings:
                 warnings.warn(warning, IronmarginWarning, stacklevel=2)
+        if trained is None:
+            score_start(plan, directory, world, progress)
         loop.run()
         plan.model.load_state_dict(read_tensors(directory.best))
         evaluation = _evaluate(plan, directory, world, progress)
@@ -205,5 +208,7 @@ def _evaluate(plan: Plan, directory: RunDirectory, world: World, progress: bool)
         world=world,
         progress=progress,
     )
+    if start := world.on_writer(lambda: before(directory, result)):
+        result["before"] = start
     world.on_writer(lambda: result.save(directory.evaluation))
     return result

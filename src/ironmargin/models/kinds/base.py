@@ -35,7 +35,7 @@ class Card:
         return [fmean(self.normalisation[0])], [fmean(self.normalisation[1])]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Order:
     """The network to make. Only `for_training` may a trained head be replaced. `notes` collects sentences."""
 
@@ -44,6 +44,7 @@ class Order:
     n_outputs: int
     for_training: bool
     notes: list[str]
+    has_new_head: bool = False
 
     @property
     def spec(self) -> str:
@@ -53,6 +54,10 @@ class Order:
         if len(self.input_shape) != 3:
             raise InputError(f"{self.spec} takes images, but an example has shape {list(self.input_shape)}. Use mlp.")
 
+    def replaced_head(self, note: str) -> None:
+        self.has_new_head = True
+        self.notes.append(note)
+
     def check_head(self, outputs: int) -> None:
         """Refuse to measure a pretrained model with a new head, and say which one it has."""
         if outputs != self.n_outputs and not self.for_training:
@@ -60,8 +65,15 @@ class Order:
                 f"{self.spec} was pretrained on {outputs} classes, and the data has {self.n_outputs}. "
                 "Give --weights, or fine-tune it first with `ironmargin train finetune`."
             )
-        head = "" if outputs == self.n_outputs else f", with a new head of {self.n_outputs} outputs"
-        self.notes.append(f"Using the pretrained weights of {self.spec}{head}.")
+        self.took_weights(with_head=outputs == self.n_outputs)
+
+    def took_weights(self, *, with_head: bool) -> None:
+        if with_head:
+            self.notes.append(f"Using the pretrained weights of {self.spec}.")
+        else:
+            self.replaced_head(
+                f"Using the pretrained weights of {self.spec}, with a new head of {self.n_outputs} outputs."
+            )
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def network(order: Order) -> nn.Module:
     if order.for_training and (found := probe(made, order.input_shape).n_classes) != max(order.n_outputs, 2):
         resize_head(made, order.input_shape, order.n_outputs)
         if order.config.weights is None:
-            order.notes.append(f"Replaced the head of {spec}: it had {found} outputs, and now has {order.n_outputs}.")
+            order.replaced_head(f"Replaced the head of {spec}: it had {found} outputs, and now has {order.n_outputs}.")
     return made
 
 

@@ -214,8 +214,7 @@ def _check_loaded(classifier: Classifier, random: set[str], order: Order) -> Non
         raise InputError(
             f"{order.spec} has no trained head for these classes. Fine-tune it first with `ironmargin train finetune`."
         )
-    head_note = f", with a new head of {order.n_outputs} outputs" if random else ""
-    order.notes.append(f"Using the pretrained weights of {order.spec}{head_note}.")
+    order.took_weights(with_head=not random)
 
 
 KIND = Kind(claims, network, card)

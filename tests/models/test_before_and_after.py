@@ -1,0 +1,37 @@
+"""Fine-tuning scores the weights that it starts from, on the examples of its own evaluation."""
+
+import pytest
+
+import ironmargin as im
+
+QUICK = {"data": "digits", "model": "linear", "training.epochs": 1, "threat.eps": 0.05}
+QUICK |= {"evaluation": {"protocol": "pgd40", "sample": 60, "radii": "none"}}
+FIGURES = ("clean_accuracy", "robust_accuracy")
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    settings = QUICK | {"objective": "standard"}
+    return im.train(settings, out=tmp_path_factory.mktemp("runs") / "first", progress=False, report=False)
+
+
+def test_the_report_shows_both(first, tmp_path):
+    run = im.train(QUICK | {"model.weights": str(first.path), "training.lr": 0.3}, out=tmp_path / "run", progress=False)
+    before = run.evaluation["before"]
+    assert "before" not in first.evaluation and not before["new_head"]
+    assert [before[key] for key in FIGURES] == [first.evaluation[key] for key in FIGURES]
+    assert [before[key] for key in FIGURES] != [run.evaluation[key] for key in FIGURES]
+    row = (run.path / "report.html").read_text().split(">Starting<")[1].split("</tr>")[0]
+    assert f"{first.evaluation['robust_accuracy']:.1%}" in row
+
+
+def test_a_resumed_run_keeps_them_only_while_it_measures_the_same(first, tmp_path):
+    def stop(epoch):
+        raise RuntimeError("stopped")
+
+    options = {"out": tmp_path / "run", "progress": False, "report": False}
+    with pytest.raises(RuntimeError, match="stopped"):
+        im.train(QUICK | {"model.weights": str(first.path), "training.epochs": 2}, callbacks=[stop], **options)
+    before = im.train(resume=True, **options).evaluation["before"]
+    assert before["robust_accuracy"] == first.evaluation["robust_accuracy"]
+    assert "before" not in im.train({"evaluation.sample": 30}, resume=True, **options).evaluation
