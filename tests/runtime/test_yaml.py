@@ -41,6 +41,11 @@ def test_bounds_are_lifted_only_in_so_many_words(tmp_path):
     assert read(tmp_path, "threat.bounds: null").threat.bounds == "none"
 
 
+def test_a_setting_in_two_spellings_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"sets training\.epochs twice"):
+        read(tmp_path, "training.epochs: 3\ntraining: {lr: 0.1, epochs: 30}")
+
+
 @given(st.lists(st.text("0189.:-_eonx", min_size=1, max_size=5), min_size=1))
 @example(NAMES)
 def test_what_a_run_stores_comes_back_unchanged(names):

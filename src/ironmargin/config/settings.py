@@ -3,6 +3,7 @@
 Importing this does not load torch, so that a mistyped key is refused at once.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import fields
@@ -115,6 +116,9 @@ def read_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     content = read_yaml(Path(source))
     if not isinstance(content, Mapping):
         raise InputError(f"{source} holds no settings. Write lines such as `data: digits`; data files go with --data.")
+    keys = Counter(dotted for key, value in content.items() for dotted in flattened(nested({key: value})))
+    if twice := [key for key, count in keys.items() if count > 1]:
+        raise InputError(f"{source} sets {twice[0]} twice, in its section and by a dotted or short key. Keep one.")
     settings = nested(content)
     spec = flattened(settings).get("model.spec")
     if ModelConfig(spec=str(spec)).names_a_file and "model.spec" not in flattened(changes):
