@@ -21,6 +21,7 @@ def test_a_table_without_a_header_trains_and_predicts(cli, tmp_path):
     table = put(tmp_path / "rows.csv", "".join(f"{'ab'[n % 2]},{n % 2}.5,{n % 3}\n" for n in range(30)))
     assert cli("train", "--data", table, "--no-header", "--label", 1, *QUICK, "--out", tmp_path / "run").code == 0
     assert len(cli("predict", tmp_path / "run", table).out.splitlines()) == 30
+    assert "--no-header" in cli("evaluate", tmp_path / "run", "--data", table, "--no-header", "--json").out
     named = put(tmp_path / "named.csv", "column 3,column 2\n1,0.5\n")
     assert cli("predict", tmp_path / "run", named, "--header").out.startswith(f"{named}:2\t")
 

@@ -24,6 +24,8 @@ _KEYS = {
     "interpolation": "data.interpolation",
     "channels": "data.channels",
     "label": "data.label",
+    "label_file": "data.label_file",
+    "header": "data.header",
     "drop": "data.drop",
     "immutable": "data.immutable",
     "encoding": "data.encoding",
@@ -65,6 +67,8 @@ class SubjectOptions:
     interpolation: Annotated[str | None, Option(metavar="NAME", help="bilinear, bicubic, lanczos or nearest.")] = None
     channels: Annotated[int | None, Option(metavar="1|3", help="Convert images to grey or to colour.")] = None
     label: options.Label = None
+    label_file: options.LabelFile = None
+    header: options.Header = None
     drop: options.Drop = None
     immutable: options.Immutable = None
     encoding: options.Encoding = None
@@ -106,7 +110,9 @@ class SubjectOptions:
         parts = []
         for name, values in (typed | {"set": self.assignments}).items():
             for value in values if isinstance(values, list) else [values]:
-                if value is not None:
+                if isinstance(value, bool):
+                    parts.append(f"--{name}" if value else f"--no-{name}")
+                elif value is not None:
                     parts += [f"--{name.replace('_', '-')}", str(value)]
         return parts
 
