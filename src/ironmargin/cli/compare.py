@@ -1,12 +1,13 @@
 """`ironmargin compare`."""
 
+import json
 from typing import Annotated
 
 from typer import Argument, Option
 
 from ironmargin.cli import options
 from ironmargin.cli.train import settings_from
-from ironmargin.runtime.console import show
+from ironmargin.runtime.console import printable, show
 
 StudyFile = Annotated[
     str | None,
@@ -83,11 +84,11 @@ def compare(
     out = out or comparison.usual_folder(study, recipe)
     if dry_run:
         text, results = comparison.outline(study, out)
-        print(results.model_dump_json() if as_json else text)
+        show(json.dumps(results.model_dump(mode="json")) if as_json else text)
         return
     results = comparison.run_study(study, out, jobs=jobs)
     if as_json:
-        print(results.model_dump_json())
+        print(json.dumps(results.model_dump(mode="json")))
         return
     show(f"\n{comparison.Comparison(out, results)}\n")
-    print(f"The tables, the plot and report.html are in {out}")
+    print(f"The tables, the plot and report.html are in {printable(out)}")

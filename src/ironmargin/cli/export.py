@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ironmargin.cli import options
+from ironmargin.runtime.console import printable
 
 _ORIGINS = {"given": "of your inputs", "saved": "of the run's saved examples", "random": "random inputs"}
 
@@ -32,7 +33,8 @@ def export(
     settings = file_settings(assignments or [])
     exported = export_run(run, format=format, out=out, model=model, check_on=check_on or (), settings=settings)
     check = exported.description["check"]
-    print(f"Wrote {exported.path}. Its class names, preprocessing and threat are in {exported.description_path}.")
+    file, beside = printable(exported.path), printable(exported.description_path)
+    print(f"Wrote {file}. Its class names, preprocessing and threat are in {beside}.")
     print(
         f"Checked on {check['examples']} {_ORIGINS[check['inputs']]} and as many adversarial ones: "
         f"{check['same_predictions']} of {2 * check['examples']} predictions are the same, "

@@ -10,6 +10,7 @@ from typer import Option
 from ironmargin.cli import options
 from ironmargin.errors import InputError
 from ironmargin.runtime import user_code
+from ironmargin.runtime.console import printable
 
 Objective = Annotated[
     str | None,
@@ -117,4 +118,4 @@ def train(
         return
     if run.evaluation:
         print_evaluation(run.evaluation)
-    print(f"The run is in {run.path}. Open {run.path / 'report.html'} to see it.")
+    print(printable(f"The run is in {run.path}. Open {run.path / 'report.html'} to see it."))

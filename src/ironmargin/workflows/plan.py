@@ -28,7 +28,7 @@ from ironmargin.models import (
 )
 from ironmargin.models.kinds import starts_trained
 from ironmargin.objectives import Objective, check_options, has_own_constructor, objective_class
-from ironmargin.runs.directory import Manifest, RunDirectory, OwnObjective, RunDirectory
+from ironmargin.runs.directory import Manifest, OwnObjective, RunDirectory
 from ironmargin.runtime.devices import describe_hardware
 from ironmargin.runtime.fingerprints import weights_digest
 from ironmargin.runtime.world import World
