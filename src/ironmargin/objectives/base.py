@@ -13,7 +13,7 @@ from torch import Tensor
 from ironmargin.attacks.maximiser import RULES, PointLoss, maximise
 from ironmargin.errors import InputError, IronmarginWarning, check_choice
 from ironmargin.losses.scores import at_label, check_labels, margin, over_labels, smoothed
-from ironmargin.objectives.context import Context, Inputs, Pass, RunState, forward_pass, unpack
+from ironmargin.objectives.context import Context, Inputs, Pass, RunState, forward_pass, passes_of, unpack
 from ironmargin.runtime.guards import Model, attacking, owner_of, rewinding_randomness, side_pass, weight_dtype
 from ironmargin.settings import check_number
 from ironmargin.threats import Threat
@@ -226,16 +226,16 @@ class Objective(ABC):
         self, model: Model, x: Tensor, extras: tuple[Any, ...], y: Tensor, thorough: bool
     ) -> tuple[PointLoss, PointLoss]:
         """What the first attack step climbs, and what the others do."""
-        in_float16 = _runs_in_float16(model, x)
+        forward, in_float16 = passes_of(model, extras, features=self.uses_features), _runs_in_float16(model, x)
         hook = self._defined_last("attack_score", "adversarial_term") or "adversarial_loss"
         at_x: dict[str, Pass] = {}  # each computed once, and only if a step needs it
 
         def score(x_adv: Tensor, kind: str) -> Tensor:
             if kind == "term" and self.uses_clean_logits and "clean" not in at_x:
                 with torch.no_grad():
-                    clean = forward_pass(model, x, extras, features=self.uses_features)
+                    clean = forward(x)
                 at_x["clean"] = replace(clean, logits=clean.logits.clone())
-            adversarial = forward_pass(model, x_adv, extras, features=self.uses_features)
+            adversarial = forward(x_adv)
             clean, logits = at_x.get("clean", adversarial), adversarial.logits
             labels = self._labels(y, logits, thorough)
             if kind == "term" and hook == "adversarial_term":
@@ -264,11 +264,12 @@ class Objective(ABC):
         x, extras = unpack(x)
         if x_adv.shape != x.shape:
             raise InputError(f"x_adv must have x's shape {list(x.shape)}, not {list(x_adv.shape)}.")
+        forward = passes_of(model, extras, features=self.uses_features)
         # This pass goes first because DistributedDataParallel overwrites the buffers as it starts.
         with rewinding_randomness(x.device):
-            adversarial = forward_pass(model, x_adv, extras, features=self.uses_features)
+            adversarial = forward(x_adv)
         with side_pass(model):
-            clean = forward_pass(model, x, extras, features=self.uses_features)
+            clean = forward(x)
         return self._terms(model, x, x_adv, extras, y, clean, adversarial)
 
     def training_terms(self, model: Model, x: Inputs, y: Tensor, x_adv: Tensor) -> Terms:

@@ -1,7 +1,7 @@
 """What an objective can see beyond two sets of logits."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from ironmargin.runtime.guards import Model, attacking, owner_of, weight_dtype
 from ironmargin.runtime.outputs import logits_of
 
 Inputs = Tensor | Sequence[Tensor]
+_WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def unpack(inputs: Inputs) -> tuple[Tensor, tuple[Any, ...]]:
@@ -41,20 +42,27 @@ class Pass:
         return self._features
 
 
+def passes_of(model: Model, extras: Sequence[Any] = (), *, features: bool = False) -> Callable[[Tensor], Pass]:
+    """The model as a function of x alone, which is cast to its weights' type."""
+    dtype, owner = weight_dtype(model), owner_of(model) if features else None
+    layers = [] if owner is None else [layer for layer in owner.modules() if isinstance(layer, _WEIGHTED)]
+
+    def forward(x: Tensor) -> Pass:
+        last: deque[Tensor] = deque(maxlen=1)
+        hooks = [layer.register_forward_pre_hook(lambda _, inputs: last.extend(inputs[:1])) for layer in layers]
+        try:
+            output = model(x if dtype is None else x.to(dtype), *extras)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        logits = logits_of(output, batch=x.shape[0])
+        return Pass(logits, output, last[0].to(logits.dtype) if last else None)
+
+    return forward
+
+
 def forward_pass(model: Model, x: Tensor, extras: Sequence[Any] = (), *, features: bool = False) -> Pass:
-    dtype, owner = weight_dtype(model), owner_of(model)
-    last: list[Tensor | None] = [None]
-
-    def note(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        last[0] = arguments[0]
-
-    with ExitStack() as hooks:
-        for layer in owner.modules() if features and owner is not None else ():
-            if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
-                hooks.enter_context(layer.register_forward_pre_hook(note))
-        output = model(x if dtype is None else x.to(dtype), *extras)
-    logits = logits_of(output, batch=x.shape[0])
-    return Pass(logits, output, None if last[0] is None else last[0].to(logits.dtype))
+    return passes_of(model, extras, features=features)(x)
 
 
 @dataclass(frozen=True)

@@ -96,8 +96,9 @@ class Attacker:
             return _run(self.model, folded, x)
 
     def _survey(self, x: Tensor) -> _Survey:
-        tensors = lasting_tensors(self.model)
-        key = (x.shape[1:], *map(id, tensors), *(module.training for module in self.model.modules()))
+        modules = list(self.model.modules())
+        tensors = lasting_tensors(modules)
+        key = (x.shape[1:], *map(id, tensors), *(module.training for module in modules))
         if key not in self._surveys:
             sample = x[:2].detach()
             with rewinding_randomness(x.device):

@@ -5,7 +5,7 @@ So subclasses, hooks and forward methods that cannot be traced all work.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -99,10 +99,14 @@ def _count_gradient_paths(outputs: list[Tensor]) -> Counter[Node | None]:
     return edges
 
 
-def lasting_tensors(model: nn.Module) -> list[Tensor]:
+def lasting_tensors(modules: Iterable[nn.Module]) -> list[Tensor]:
     """Those that can be known by identity. Each attack works on fresh copies of all other buffers."""
-    norms = (module for module in model.modules() if isinstance(module, _BatchNorm))
-    return [*model.parameters(), *(buffer for norm in norms for buffer in norm.buffers(recurse=False))]
+    tensors: list[Tensor | None] = []
+    for module in modules:
+        tensors += module._parameters.values()
+        if isinstance(module, _BatchNorm):
+            tensors += module._buffers.values()
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 def find_layers(model: nn.Module, x: Tensor) -> list[Layer]:
@@ -120,7 +124,7 @@ def find_layers(model: nn.Module, x: Tensor) -> list[Layer]:
         return []
     outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
     reads, paths = watcher.reads + Counter(outputs), _count_gradient_paths(outputs)
-    owned = set(lasting_tensors(model))
+    owned = set(lasting_tensors(model.modules()))
 
     def is_private(*tensors: Tensor | None) -> bool:
         """Neither computed on the fly (weight normalisation) nor read a second time (tied weights)."""
