@@ -1,4 +1,4 @@
-"""Keep the last layer's input still under attack: ironmargin train --objective examples/feature_penalty.py:Features"""
+"""PGD training with a penalty on features: ironmargin train --objective examples/feature_penalty.py:Features"""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ class Features(im.Objective):
         return cross_entropy(logits, y, reduction="none")
 
     def adversarial_term(self, context):
+        loss = cross_entropy(context.adversarial.logits, context.y, reduction="none")
         # An angle, since a network could shrink a distance by scaling its features down.
         before, after = context.clean.features.flatten(1), context.adversarial.features.flatten(1)
-        return self.weight * (1 - cosine_similarity(before, after))
+        return loss + self.weight * (1 - cosine_similarity(before, after))

@@ -29,6 +29,7 @@ def test_one_command_sets_the_examples_beside_trades(tmp_path, cli):
     assert (tmp_path / "comparison.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.slow
 def test_a_call_grids_a_class_and_an_instance(tmp_path, monkeypatch):
     def compare():
         objectives = {"trades": "trades", "<class>": Pairing, "instance": Pairing(im.Linf(0.05), attack_steps=1)}
@@ -60,12 +61,13 @@ def test_a_study_needs_the_code_again_and_notices_a_change(tmp_path, monkeypatch
     Path("study.yaml").write_text("data: digits\ncompare: {objectives: [trades, 'my.py:MeanTeacher']}")
     for source in (["study"], ["study", "--objectives", "mine"], ["study.yaml"]):
         refused = cli("compare", *source)
-        assert (refused.code, "=my.py:MeanTeacher" in refused.err) == (2, True)
+        assert (refused.code, "my.py:MeanTeacher (objectives=" in refused.err) == (2, True)
     assert cli("report", "study").code == 0 and not Path("ran").exists()
     outline = cli("compare", "study", *listed, "--dry-run").out
     assert "1 to do" in outline and "source" in outline
 
 
+@pytest.mark.slow
 def test_data_from_python(tmp_path):
     y = torch.arange(400) % 2
     settings = {key: value for key, value in SETTINGS.items() if key != "data"} | {"training.batch_size": 32}

@@ -52,6 +52,7 @@ def test_a_class_and_an_instance_train_alike_and_record_their_options(tmp_path):
     assert by_class.config["objective"].items() >= {"name": "test_own_objective.py:Pairing", "weight": 0.25}.items()
 
 
+@pytest.mark.slow
 def test_a_copy_of_trades_ends_in_its_weights(tmp_path):
     class Copy(im.TRADES):
         def adversarial_term(self, context):
@@ -60,6 +61,7 @@ def test_a_copy_of_trades_ends_in_its_weights(tmp_path):
     assert_same_weights(quick(tmp_path / "a", objective=Copy).path, quick(tmp_path / "b", objective="trades").path)
 
 
+@pytest.mark.slow
 def test_an_instance_brings_its_threat(tmp_path, cli):
     with pytest.warns(im.IronmarginWarning, match=r"threat\.eps is 0\.5, not 0\.1"):
         run = quick(tmp_path, {"threat.eps": 0.1}, objective=im.TRADES(im.L2(0.5, bounds=None), attack_steps=2))
@@ -69,6 +71,13 @@ def test_an_instance_brings_its_threat(tmp_path, cli):
     assert quick(tmp_path / "plain", objective=im.Standard(attack_steps=2)).config["threat"]["eps"] == 0.125
 
 
+def test_an_instances_threat_on_a_table_is_not_in_deviations(tmp_path):
+    settings = {"data": EXAMPLES.parent / "tests/fixtures/table-v1/leaves.csv", "data.label": "kind"}
+    with pytest.warns(im.IronmarginWarning, match="each column's own units"):
+        quick(tmp_path, settings, threat=im.Linf(0.1, bounds=None))
+
+
+@pytest.mark.slow
 def test_it_resumes_exactly_and_notices_a_changed_file(tmp_path, file, monkeypatch, cli):
     spec = f"{file}:MeanTeacher"
     whole = quick(tmp_path / "whole", model=stateful_network(), objective=spec)
@@ -104,6 +113,7 @@ def test_the_run_opens_without_its_code_and_never_loads_it(tmp_path, file, monke
     assert "beta: 3" in cli("train", run / "config.yaml", "--objective", f"{file}:MeanTeacher", "--dry-run").out
 
 
+@pytest.mark.slow
 def test_an_option_that_is_a_function_is_needed_again(tmp_path):
     def with_loss(loss):
         return im.AdversarialTraining(THREAT, loss=loss, attack_steps=2)
@@ -116,6 +126,7 @@ def test_an_option_that_is_a_function_is_needed_again(tmp_path):
     assert len(quick(tmp_path, objective=with_loss(im.losses.sum_loss), resume=True).metrics) == 2
 
 
+@pytest.mark.slow
 def test_a_handwritten_constructor_takes_options(tmp_path):
     class Handwritten(Pairing):
         def __init__(self, threat, strength, **options):
@@ -145,6 +156,7 @@ def test_the_context_shows_the_runs_progress_and_average(tmp_path):
     torch.testing.assert_close(seen[-steps // 2][1], after[0])
 
 
+@pytest.mark.slow
 def test_a_teacher_is_a_run_or_a_module_and_may_not_change(tmp_path):
     teacher = quick(tmp_path / "teacher", {"training.epochs": 1})
     by_path = quick(tmp_path / "path", {"training.teacher": teacher.path}, objective=Distilled)
@@ -194,6 +206,7 @@ def test_a_mistake_is_refused_before_anything_is_written(tmp_path, objective, se
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_kept_epochs_and_callbacks_have_the_same_weights_and_leave_the_run_alone(tmp_path, cli):
     seen, epochs = {}, []
 
@@ -210,6 +223,7 @@ def test_kept_epochs_and_callbacks_have_the_same_weights_and_leave_the_run_alone
     assert_same_weights(run.path, quick(tmp_path / "plain", settings, model=stateful_network()).path)
 
 
+@pytest.mark.slow
 def test_a_callback_from_the_command_line(tmp_path, cli):
     (tmp_path / "log.py").write_text("def log(epoch, model):\n    print('saw', epoch['epoch'], type(model).__name__)\n")
     flags = ["--callback", f"{tmp_path}/log.py:log", "--set", "training.keep_every=1", "--out", tmp_path / "run"]

@@ -52,6 +52,7 @@ def test_a_size_is_never_carried_over_to_another_kind_of_threat(base, changes, e
     assert parse_config(read_config(base, changes)).threat.model_dump(exclude_defaults=True) == expected
 
 
+@pytest.mark.slow
 def test_a_ball_is_the_same_by_either_flag(cli):
     assert cli("train", *FLAGS, "--threat", "l2:0.3", "--out", "first").code == 0
     assert cli("train", *FLAGS, "--norm", "l2", "--eps", "0.3", "--out", "second").code == 0
@@ -84,6 +85,7 @@ def test_a_run_under_a_users_threat_needs_it_named_again(cli):
 
 
 @pytest.mark.parametrize("name", [name for name in OBJECTIVES if name != "certified"])  # bounds need a norm ball
+@pytest.mark.slow
 def test_any_objective_trains_under_it(name):
     threat, seen = load("my.py:Dim", "threat")(0.5), []
 
@@ -98,6 +100,7 @@ def test_any_objective_trains_under_it(name):
     assert (run.model(x).argmax(1) == y).float().mean() > 0.3
 
 
+@pytest.mark.slow
 def test_a_comparison_under_it(cli):
     named = ["--threat", "my.py:Dim"]
     command = [*TINY, *named, "--eps", "0.5", "--objectives", "trades", "--seeds", 1, "--out", "study"]

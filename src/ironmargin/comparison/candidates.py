@@ -9,6 +9,7 @@ from typing import Any
 from ironmargin.comparison.grids import Point
 from ironmargin.comparison.study import Entry, Study
 from ironmargin.config.defaults import training_defaults
+from ironmargin.config.objective import title_of
 from ironmargin.config.settings import PATH_KEYS, Config, flattened, parse_config, short_name
 from ironmargin.data.cache import digest_of
 from ironmargin.errors import InputError
@@ -112,9 +113,9 @@ def resolve(study: Study, entry: Entry, point: Point, evaluations: list[Evaluati
         settings=settings,
         config=portable(config),
         fingerprint=_fingerprint(plan),
-        objective=str(plan.objective),
+        objective=title_of(plan.objective),
         is_adversarial=plan.objective.is_adversarial,
-        threat=f"{plan.threat} standard deviations" if plan.data.kind == "table" else str(plan.threat),
+        threat=f"{plan.threat} standard deviations" if plan.is_in_deviations else str(plan.threat),
         imbalanced=_is_imbalanced(plan),
         notes=(*plan.data.notes, *plan.notes, *(f"Warning: {warning}" for warning in plan.data.warnings)),
         arguments={

@@ -1,5 +1,6 @@
 """What a comparison is asked to do: the `compare` section of a file, with the command's options on top."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -147,7 +148,7 @@ def read_study(
     common = grids.points(own_grids[None])
     grids.check_fair(grids.keys_of(common), label=None, in_grid=True)
     entries = [
-        _entry(label, section, base, for_all, common, own_grids[label], _objective(label, section, code))
+        _entry(label, section, base, for_all, common, own_grids[label], _objective(label, sections, code))
         for label, section in sections.items()
     ]
     for key in for_all:
@@ -158,14 +159,16 @@ def read_study(
     return _checked(Study(shared, common, entries, options, named_threat, data))
 
 
-def _objective(label: str, section: Point, code: Mapping[str, Given]) -> Given:
-    name = dotted(section).get("objective.name", label)
+def _objective(label: str, sections: Mapping[str, Point], code: Mapping[str, Given]) -> Given:
+    names = {each: dotted(section).get("objective.name", each) for each, section in sections.items()}
+    name = names[label]
     if given := code.get(label) or code.get(label.rpartition(" (")[0] if is_own(name) else ""):  # or a repeat of it
         return given
     if is_own(name):
+        listed = ",".join(f"{each}={own}" if is_own(own) and own != each else each for each, own in names.items())
         raise InputError(
-            f"The objective {name} is your own code, which a study never makes us load. If you trust it, list it with "
-            f"the others: --objectives …,{label}={name} (objectives= in Python)."
+            f"The objective {name} is your own code, which a study never makes us load. If you trust it, name it "
+            f"again: --objectives {shlex.quote(listed)} (objectives= in Python)."
         )
     return objective_class(name)
 

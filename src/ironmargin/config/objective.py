@@ -8,6 +8,7 @@ from typing import Any
 
 from ironmargin.config.settings import is_own
 from ironmargin.errors import InputError
+from ironmargin.formatting import value_text
 from ironmargin.objectives import OBJECTIVES, Objective, make_objective, objective_class, option_names
 from ironmargin.runs.directory import OwnObjective
 from ironmargin.runtime import user_code
@@ -71,6 +72,17 @@ def recorded_options(objective: Objective) -> dict[str, Any]:
     """The options that a configuration can hold."""
     values = {key: getattr(objective, key) for key in option_names(type(objective)) if hasattr(objective, key)}
     return {key: plain(value) for key, value in values.items() if _is_plain(value)}
+
+
+def title_of(objective: Objective) -> str:
+    """The objective in words. A user's class that has none of its own gets its name and its options."""
+    if type(objective) in OBJECTIVES.values() or not type(objective).__str__.__module__.startswith("ironmargin."):
+        return str(objective)
+    own = {
+        key: value for key, value in recorded_options(objective).items() if key not in Objective.__dataclass_fields__
+    }
+    options = ", ".join(f"{key} = {value_text(value)}" for key, value in own.items())
+    return f"{type(objective).__name__} ({options})" if options else type(objective).__name__
 
 
 def own_record(objective: Objective, name: str, n_classes: int) -> OwnObjective | None:

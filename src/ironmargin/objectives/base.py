@@ -319,10 +319,7 @@ class Objective(ABC):
         return smoothed(y if y.is_floating_point() else y.long(), logits, self.label_smoothing)
 
     def __str__(self) -> str:
-        shared = {field.name for field in fields(Objective)}
-        own = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in shared}
-        shown = ", ".join(f"{name} = {value}" for name, value in own.items() if isinstance(value, int | float | str))
-        return f"{type(self).__name__} ({shown})" if shown else type(self).__name__
+        return type(self).__name__
 
 
 def changed(objective: Kind, **values: Any) -> Kind:

@@ -1,7 +1,7 @@
 """One optimiser step. Nothing in it reads a value back from the device."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -49,13 +49,20 @@ class Stepper:
 
     def __call__(self, step: int, batch: Batch, objective: Objective) -> Tensor:
         """Take the step, and return this process's `FIGURES` on the device."""
-        try:
+        with self._naming_lack_of_memory(batch):
             figures = self._accumulate_gradients(step, batch, self.informed(objective, step))
             # An infinite limit still measures the norm, which shows divergence even while the loss is finite.
             norm = nn.utils.clip_grad_norm_(
                 self.optimizers.parameters, self._config.clip_norm or torch.inf, foreach=True
             )
             self.optimizers.step(self.schedule.rate_factor(step))
+        self.average.update(step)
+        return torch.cat([figures, norm.float().view(1) / self._world.size])
+
+    @contextmanager
+    def _naming_lack_of_memory(self, batch: Batch) -> Iterator[None]:
+        try:
+            yield
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -64,8 +71,6 @@ class Stepper:
                 f"Out of memory with {size} examples in a pass. Resume with --set training.micro_batch_size="
                 f"{max(1, size // 2)}: the batch stays whole, and is worked through in smaller pieces."
             ) from error
-        self.average.update(step)
-        return torch.cat([figures, norm.float().view(1) / self._world.size])
 
     def informed(self, objective: Objective, step: int) -> Objective:
         """The objective, told of the run as it stands before this step."""
@@ -75,7 +80,7 @@ class Stepper:
         """Compute the loss of one pass and leave no trace, so that a mistake in it shows before a run is written."""
         part, device = next(iter(batch.split(self.placed.micro_batches))), self._world.device
         objective, model = self.informed(self.schedule.objective, 0), self.placed.model
-        with side_pass(model), rewinding_randomness(device):
+        with self._naming_lack_of_memory(batch), side_pass(model), rewinding_randomness(device):
             x_adv = objective.perturb(model, part.x, part.y, generator=torch.Generator(device).manual_seed(0))
             terms = objective.training_terms(model, part.x, part.y, x_adv)
         if {terms.clean.shape, terms.adversarial.shape} != {(len(part.x),)}:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ironmargin.config.objective import title_of
 from ironmargin.formatting import counted
 from ironmargin.runtime.devices import describe_hardware
 from ironmargin.runtime.world import World
@@ -18,14 +19,14 @@ def banner(plan: Plan, path: Path, world: World, changes: Mapping[str, Any], *, 
     rates = f"{training.optimizer} at {training.lr:g}"
     if training.optimizer == "muon":
         rates = f"muon at {training.muon_lr:g} with sgd at {training.lr:g}"
-    threat = f"{plan.threat}, in standard deviations of each column" if data.kind == "table" else str(plan.threat)
+    threat = f"{plan.threat}, in standard deviations of each column" if plan.is_in_deviations else str(plan.threat)
     balance = "" if training.balance == "none" else f", classes balanced by {training.balance}"
     processes = f" in {world.size} processes" if world.size > 1 else ""
     rows = {
         "Data": f"{data.name}: {len(plan.train):,} examples and {len(plan.held_out or ()):,} held out, "
         f"{len(data.class_names)} classes, shape {'×'.join(map(str, data.input_shape))}",
         "Threat": threat,
-        "Objective": str(objective),
+        "Objective": title_of(objective),
         "Attack": attack if objective.is_adversarial else "",
         "Teacher": training.teacher,
         "Model": f"{plan.config.model.spec}, {sum(weight.numel() for weight in plan.model.parameters()):,} parameters",

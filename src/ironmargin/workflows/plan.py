@@ -12,7 +12,7 @@ from torch import nn
 
 from ironmargin import __version__
 from ironmargin.config import defaults
-from ironmargin.config.objective import Given, build_objective, class_of, own_record, recorded_options
+from ironmargin.config.objective import Given, build_objective, class_of, own_record, recorded_options, title_of
 from ironmargin.config.settings import Config
 from ironmargin.data import Data, Split, load_data, load_extra
 from ironmargin.data.split import as_inputs
@@ -57,6 +57,11 @@ class Plan:
     own_objective: OwnObjective | None = None
     has_new_head: bool = False
 
+    @property
+    def is_in_deviations(self) -> bool:
+        """Whether the threat has a table's scale. An instance brings its own."""
+        return self.data.kind == "table" and not self.config.threat.record and self.threat.scale is not None
+
     @contextmanager
     def ready(self, world: World) -> Iterator[tuple[Stepper, Batches]]:
         """What takes a step, and what makes its batch."""
@@ -82,7 +87,7 @@ class Plan:
             fingerprint=self.data.fingerprint,
             extra_fingerprint=None if self.extra is None else _fingerprint(self.extra),
             threat=self.threat.to_dict(),
-            objective=str(self.objective),
+            objective=title_of(self.objective),
             own_objective=self.own_objective,
             teacher_fingerprint=weights_digest(self.objective._state.teacher),
             hardware=describe_hardware(world.device) + (f", {world.size} processes" if world.size > 1 else ""),
@@ -114,6 +119,13 @@ def make_plan(
     recorded = RunDirectory(trained.parent).read_manifest().preprocessing if trained else None
     data = load_data(config.data, given=given, preprocessing=recorded)
     threat = config.threat.build(data, threat)
+    if data.scale is not None and threat.scale is None and threat.eps:
+        warnings.warn(
+            f"The threat {threat} has no scale, so it is in each column's own units, and no column is immutable. For "
+            "standard deviations, set threat.eps in the configuration, and give the objective as a class.",
+            IronmarginWarning,
+            stacklevel=2,
+        )
     count = defaults.held_out_count(config.validation, data)
     if data.validation is None and count >= len(data.train):
         raise InputError(
