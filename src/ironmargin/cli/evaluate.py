@@ -97,8 +97,8 @@ def _setting(result: EvaluationRecord) -> Iterator[Text]:
         form += " in [0, 1], " + ("resized" if data["preprocessing"]["resize"] else "not resized")
     elif data["kind"] == "table":
         form += " columns"
-    is_ours = "code" not in result["threat"]
-    unit = ", in standard deviations of each column" if data["kind"] == "table" and is_ours else ""
+    is_scaled = "code" not in result["threat"] and result["threat"]["scale"] is not None
+    unit = ", in standard deviations of each column" if data["kind"] == "table" and is_scaled else ""
     if immutable := data["preprocessing"].get("immutable"):
         unit += f"; immutable: {', '.join(immutable)}"
     yield _row("Examples", f"{taken} {data['split']} examples of {data['name']} ({form})")
