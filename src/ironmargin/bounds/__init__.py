@@ -1,0 +1,1 @@
+"""Sound bounds on a network's margins over an ℓp ball."""

@@ -1,0 +1,103 @@
+"""The inputs that a proof covers, and the least value of a linear function on them."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ironmargin.bounds.coefficients import Coefficients, dot, flat
+from ironmargin.bounds.layers import Box
+from ironmargin.errors import InputError
+from ironmargin.threats import Lp
+
+_BISECTIONS = 48
+
+
+def check_threat(threat: object) -> Lp:
+    if not isinstance(threat, Lp):
+        raise InputError(f"Bounds need an ℓp ball, such as im.Linf(2 / 255) or im.L2(0.5), and {threat} is not one.")
+    return threat
+
+
+@dataclass(frozen=True)
+class Region:
+    """The x + δ with lower ≤ δ ≤ upper and ‖δ / unit‖_p ≤ eps. For p = ∞ the box says it all.
+
+    x, lower and upper are [B, ...], and unit is [1, ...]. The box need not hold 0, since splitting cuts it up.
+    """
+
+    x: Tensor
+    lower: Tensor
+    upper: Tensor
+    unit: Tensor
+    eps: float
+    p: float
+
+    @classmethod
+    def around(cls, x: Tensor, threat: Lp) -> "Region":
+        low, high = threat.limits(x)
+        unit = threat.unit(x).expand(1, *x.shape[1:])
+        reach = threat.eps * unit
+        # An x that rounding has put just outside the bounds is still in its own set.
+        lower, upper = torch.maximum(low - x, -reach).clamp_max(0), torch.minimum(high - x, reach).clamp_min(0)
+        return cls(x, lower, upper, unit, threat.eps, threat.p)
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, examples: Tensor | slice) -> "Region":
+        return replace(self, x=self.x[examples], lower=self.lower[examples], upper=self.upper[examples])
+
+    def to(self, dtype: torch.dtype) -> "Region":
+        x, lower, upper, unit = (values.to(dtype) for values in (self.x, self.lower, self.upper, self.unit))
+        return Region(x, lower, upper, unit, self.eps, self.p)
+
+    @property
+    def box(self) -> Box:
+        centre, radius = Box.between(self.lower, self.upper)
+        return Box(self.x + centre, radius)
+
+    @property
+    def q(self) -> float:
+        """The order of the dual norm."""
+        return math.inf if self.p == 1 else 1 / (1 - 1 / self.p)
+
+    def minimum(self, a: Coefficients, examples: Tensor | slice = slice(None), *, exact: bool = True) -> Tensor:
+        """A lower bound on each function of δ, [G, k]. Unless `exact`, the ball and the box may be taken apart."""
+        lower, upper = (a.like(side.unsqueeze(1), examples) for side in (self.lower, self.upper))
+        centre, radius = Box.between(lower, upper)
+        on_box = dot(a.values, centre) - dot(a.values.abs(), radius)
+        if self.p == math.inf or self.eps == 0:
+            return on_box
+        # In units of the radius, the ball is the unit ball.
+        reach = self.eps * flat(a.like(self.unit.unsqueeze(1)))
+        slopes = flat(a.values) * reach
+        lower, upper = (torch.where(reach > 0, flat(side) / reach, 0) for side in (lower, upper))
+        can_fall = torch.where(slopes > 0, lower < 0, upper > 0)
+        best = torch.maximum(on_box, -torch.linalg.vector_norm(slopes * can_fall, self.q, dim=2))
+        return torch.maximum(best, _on_ball_and_box(slopes, lower, upper, self.p)) if exact else best
+
+
+def _on_ball_and_box(slopes: Tensor, lower: Tensor, upper: Tensor, p: float) -> Tensor:
+    """min ⟨slopes, δ⟩ for ‖δ‖_p ≤ 1 in a box, by its dual: min ⟨slopes, δ⟩ + λ(‖δ‖_p^p − 1)/p over the box alone.
+
+    Every λ ≥ 0 gives a lower bound, and the best gives the minimum. So the search for λ need not be trusted.
+    """
+
+    def minimiser(multiplier: Tensor) -> Tensor:
+        ratio = slopes.abs() / multiplier
+        size = (ratio > 1).to(slopes.dtype) if p == 1 else ratio.pow(1 / (p - 1))
+        return (-slopes.sign() * size).clamp(lower, upper)
+
+    with torch.no_grad():
+        tiny = torch.finfo(slopes.dtype).tiny
+        # Beyond this λ, nothing but the box's own distance from 0 keeps δ from lying inside the ball.
+        multiplier = slopes.abs().sum(2, keepdim=True).clamp_min(tiny)
+        for halvings in range(_BISECTIONS if slopes.dtype == torch.float64 else _BISECTIONS // 3):
+            outside = minimiser(multiplier).abs().pow(p).sum(2, keepdim=True) > 1
+            multiplier = (
+                multiplier * torch.where(outside, 1.0, -1.0).to(slopes).mul(16 / 2**halvings).exp()
+            ).clamp_min(tiny)
+        delta = minimiser(multiplier)
+    return (slopes * delta).sum(2) + multiplier.squeeze(2) * (delta.abs().pow(p).sum(2) - 1) / p
