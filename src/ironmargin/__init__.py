@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from ironmargin import attacks, losses, theory
+    from ironmargin.certification import Proof, Smoothed, certify
     from ironmargin.comparison import Comparison, compare
     from ironmargin.errors import DivergenceError, InputError, IronmarginWarning
     from ironmargin.evaluation import Evaluation, evaluate
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
         TRADES,
         AdvCompSum,
         AdversarialTraining,
+        Certified,
         Context,
+        GaussianNoise,
         Objective,
         Standard,
         Terms,
@@ -40,22 +43,27 @@ __all__ = [
     "TRADES",
     "AdvCompSum",
     "AdversarialTraining",
+    "Certified",
     "CompSumLoss",
     "Comparison",
     "Context",
     "DivergenceError",
     "Evaluation",
+    "GaussianNoise",
     "InputError",
     "IronmarginWarning",
     "Linf",
     "Lp",
     "Normalized",
     "Objective",
+    "Proof",
     "Run",
+    "Smoothed",
     "Standard",
     "Terms",
     "Threat",
     "attacks",
+    "certify",
     "compare",
     "evaluate",
     "load",
@@ -66,12 +74,15 @@ __all__ = [
 
 _SUBPACKAGES = ("attacks", "losses", "theory")
 _EXPORTS = {
+    "certification": "Proof Smoothed certify",
     "comparison": "Comparison compare",
     "errors": "DivergenceError InputError IronmarginWarning",
     "evaluation": "Evaluation evaluate",
     "losses": "CompSumLoss",
     "models": "Normalized",
     "objectives": "MART PSAL SCORE TRADES AdvCompSum AdversarialTraining Context Objective Standard Terms",
+    "objectives.certified": "Certified",
+    "objectives.noise": "GaussianNoise",
     "threats": "L1 L2 Linf Lp Threat",
     "workflows.load": "load",
     "workflows.run": "Run",

@@ -41,7 +41,8 @@ def test_its_attack_stays_in_the_threat_and_leaves_the_model_alone(objective, pr
     model, x, y = problem
     before = state_of(model)
     x_adv = objective.perturb(model, x, y)
-    assert THREAT.contains(x, x_adv).all() and not x_adv.requires_grad
+    assert not x_adv.requires_grad
+    assert THREAT.contains(x, x_adv).all() != isinstance(objective, im.GaussianNoise)  # noise has no limit
     assert objective.is_adversarial or torch.equal(x_adv, x)
     assert state_of(model) == before
 

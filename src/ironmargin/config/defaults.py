@@ -78,6 +78,8 @@ def declared_defaults(config: Config, kind: type[Objective]) -> Config:
     """The objective's own `trainer_defaults`, for the settings that were left open."""
     given = flattened(config.model_dump(exclude_unset=True) | {"objective": config.objective})
     missing = {key: value for key, value in kind.trainer_defaults.items() if given.get(key) in (None, "auto")}
+    if given.get("model.weights"):
+        missing.pop("model.spec", None)  # the checkpoint says which model it is
     return parse_config(nested(given | missing)) if missing else config
 
 

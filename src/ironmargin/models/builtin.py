@@ -11,6 +11,7 @@ from torch import nn
 from ironmargin.errors import InputError, unknown_name
 from ironmargin.models.cnn import cnn, rescnn
 from ironmargin.models.dense import linear, mlp
+from ironmargin.models.provable import provable
 from ironmargin.models.resnet import (
     BLOCKS_BY_DEPTH,
     LARGEST_SMALL_IMAGE,
@@ -77,6 +78,7 @@ FAMILIES = (
     Family("mlp", ("mlp",), mlp, activation="silu", needs_images=False),
     Family(r"cnn(-(?P<width>[1-9]\d?))?", ("cnn", "cnn-2"), cnn),
     Family(r"rescnn(-(?P<width>[1-9]\d?))?", ("rescnn",), rescnn),
+    Family(r"provable(-(?P<width>[1-9]\d?))?", ("provable",), provable, needs_images=False),
     _resnets("resnet", tuple(BLOCKS_BY_DEPTH)),
     _resnets("preact-resnet", PRE_ACTIVATION_DEPTHS, PreActivationBlock),
     _resnets("wong-preact-resnet", PRE_ACTIVATION_DEPTHS, RawShortcutBlock),

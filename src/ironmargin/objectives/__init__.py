@@ -7,7 +7,9 @@ from typing import Any
 
 from ironmargin.errors import InputError, check_choice, unknown_name
 from ironmargin.objectives.base import Objective, Terms
+from ironmargin.objectives.certified import Certified
 from ironmargin.objectives.context import Context
+from ironmargin.objectives.noise import GaussianNoise
 from ironmargin.objectives.regularised import MART, SCORE, TRADES
 from ironmargin.objectives.smooth import PSAL, AdvCompSum
 from ironmargin.objectives.standard import Standard
@@ -23,7 +25,9 @@ __all__ = [
     "TRADES",
     "AdvCompSum",
     "AdversarialTraining",
+    "Certified",
     "Context",
+    "GaussianNoise",
     "Objective",
     "Standard",
     "Terms",
@@ -41,6 +45,8 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "pgd-at": AdversarialTraining,
     "mart": MART,
     "score": SCORE,
+    "certified": Certified,
+    "gaussian-noise": GaussianNoise,
     "standard": Standard,
 }
 

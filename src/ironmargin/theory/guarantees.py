@@ -25,6 +25,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "mart": {"beta": 5.0},
     "score": {"beta": 4.0},
     "certified": {"form": "interval", "tau": 1.0, "rho": 1.0, "nu": 0.1, "alpha": 0.1},
+    "gaussian-noise": {"sigma": None},
     "standard": {"tau": 1.0},
 }
 # For each loss that is at least an adversarial margin loss: its theorem, and what its options leave unsaid.
@@ -39,6 +40,8 @@ WITHOUT_THEOREM = {
     "trades": "TRADES is not H-consistent: on two problems in the plane, its best linear classifier is not the most "
     "robust one (PSAL Theorems 4 and 5).",
     "mart": "Neither the PSAL nor the comp-sum paper analyses MART.",
+    "gaussian-noise": "Neither paper analyses training with noise. `ironmargin certify --method smoothing` certifies "
+    "the vote that such a network is trained for.",
     "score": "Neither the PSAL nor the comp-sum paper analyses SCORE.",
 }
 OUR_BOUND = "ironmargin's error bound"

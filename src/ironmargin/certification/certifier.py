@@ -1,0 +1,192 @@
+"""`certify`: stream the examples past the stages of a proof, keeping every verdict safe on the way."""
+
+from collections.abc import Mapping
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ironmargin.attacks.probe import check_labels
+from ironmargin.bounds.region import check_threat
+from ironmargin.certification import advice
+from ironmargin.certification import vnnlib as properties
+from ironmargin.certification.prover import Prover
+from ironmargin.certification.result import Proof, SmoothedProof
+from ironmargin.certification.smoothing import Smoothed, certify_smoothed
+from ironmargin.certification.stages import Stages
+from ironmargin.certification.verdicts import STAGES, Verdicts
+from ironmargin.errors import InputError, check_choice
+from ironmargin.runs.runner import Chunk, Runner
+from ironmargin.runtime.borrow import borrowed
+from ironmargin.runtime.devices import describe_hardware
+from ironmargin.runtime.fingerprints import digest
+from ironmargin.runtime.guards import Model, weight_dtype
+from ironmargin.runtime.world import World
+from ironmargin.settings import check_count, check_number
+from ironmargin.threats import Lp, Threat
+
+if TYPE_CHECKING:
+    from ironmargin.evaluation import Evaluation
+
+METHODS = ("auto", *STAGES, "smoothing")
+
+
+def certify(
+    model: Model | Smoothed,
+    data: Any,
+    threat: Threat,
+    *,
+    method: str = "auto",
+    seconds: float = 5.0,
+    evaluation: "Evaluation | None" = None,
+    vnnlib: str | PathLike[str] | None = None,
+    draws: int = 100_000,
+    seed: int = 0,
+    out: str | PathLike[str] | None = None,
+    batch_size: int | None = None,
+    device: str | torch.device | None = None,
+    progress: bool = True,
+    world: World | None = None,
+) -> Any:
+    """Prove, for as many examples as possible, that no input within the threat changes the model's answer.
+
+    An example is proved when a lower bound on min (h_y(x′) − h_j(x′)), over the threat and the other classes, is above
+    a small slack in float64. The proof is about the model's operations in exact arithmetic.
+
+    Args:
+        model: Maps a batch to logits. It runs in eval mode, and is handed back as it came. An operation that has no
+            bound is refused by name. For randomised smoothing, give `im.Smoothed(model, sigma)`.
+        data: `(x, y)` with x of shape [N, ...], a Dataset or a DataLoader. It is read once, a chunk at a time.
+        threat: An ℓp ball, such as `im.Linf(2 / 255)`, with any bounds and scale.
+        method: "interval", "crown" or "split" runs the stages up to that one, and the first two bound every example.
+            "auto" runs each stage only on the examples that are still undecided, and that it may help.
+        seconds: The time that splitting may spend on each undecided example. With 0, it is left out.
+        evaluation: What `im.evaluate` found on the same data. Its inputs then take the place of a brief attack.
+        vnnlib: A folder for the model in ONNX and the undecided examples in VNN-LIB, for a complete verifier.
+        draws: For smoothing, the most noisy copies of an example.
+        seed: The source of the attack's and the noise's randomness.
+        out: A folder to save progress in. The same call resumes from it.
+        batch_size: Examples to bound at once. By default it follows from the model's size.
+        device: Where to run. The default is the model's own device.
+        progress: Whether to show a progress bar.
+        world: For ironmargin's own commands, which share the work between processes.
+
+    Returns:
+        A `Proof`, with `certified` [N], `certified_accuracy` and `margins` [N]. For smoothing, a `SmoothedProof`.
+
+    Example:
+        >>> x, y = torch.tensor([[0.9, 0.1], [0.55, 0.45]]), torch.tensor([0, 0])
+        >>> certify(torch.nn.Identity(), (x, y), im.Linf(0.1), progress=False).certified.tolist()
+        [True, False]
+    """
+    check_choice("method", method, METHODS)
+    if not (callable(model) or isinstance(model, Smoothed)) or not isinstance(threat, Threat):
+        raise InputError("Call certify(model, data, threat) with a module and a threat such as im.Linf(2 / 255).")
+    check_number("seconds", seconds, at_least=0)
+    check_count("draws", draws)
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+    ball = check_threat(threat)
+    opened = partial(Runner.open, out=out, seed=seed, device=device, progress=progress, world=world)
+
+    if isinstance(model, Smoothed):
+        if method in STAGES or evaluation is not None or vnnlib is not None:
+            raise InputError("Bounds, evaluations and VNN-LIB files are about the network itself. Give smoothed.model.")
+        with opened(model.model, data, kind=SmoothedProof.KIND) as runner:
+            return _finished(runner, certify_smoothed(runner, model, ball, draws))
+    if method == "smoothing":
+        raise InputError("Smoothing certifies another classifier than the model. Give im.Smoothed(model, sigma).")
+    with opened(model, data, kind=Proof.KIND) as runner:
+        folder = None if vnnlib is None else Path(vnnlib)
+        return _finished(runner, _by_bounds(runner, model, ball, method, seconds, evaluation, folder, batch_size))
+
+
+def _finished(runner: Runner, result: Proof | SmoothedProof) -> Proof | SmoothedProof:
+    result.notes.extend(runner.examples.notes)
+    result.update(seed=runner.seed, hardware=describe_hardware(runner.device), processes=runner.world.size)
+    runner.finish(result)
+    return result
+
+
+def _by_bounds(
+    runner: Runner,
+    model: Model,
+    threat: Lp,
+    method: str,
+    seconds: float,
+    evaluation: "Evaluation | None",
+    folder: Path | None,
+    batch_size: int | None,
+) -> Proof:
+    with borrowed(model, runner.device) as forward:
+        # Whatever cannot work is refused here, before anything is saved.
+        first = runner.first_examples()
+        threat.check(first.x)
+        prover = Prover(forward, first, threat, weight_dtype(model) or first.x.dtype)
+        check_labels(first.y, prover.n_classes)
+        last = "split" if method == "auto" else method
+        last = "crown" if last == "split" and seconds == 0 else last
+        if too_large := method == "auto" and advice.is_too_large(prover, first):
+            advice.check_intervals_help(prover, first)
+            last = "interval"
+        adversarial = None if evaluation is None else _adversarial_inputs(evaluation, threat, runner.examples.count)
+        if folder is not None:
+            runner.world.on_writer(lambda: properties.begin(folder, model, first.x, threat))
+
+        time_limit = float(seconds) if last == "split" else 0.0
+        attack = None if adversarial is None else digest([torch.tensor(sorted(adversarial))])
+        signature = prover.outcome(first[:4]).margin.nan_to_num(0, 0, 0).tolist()
+        settings = {"threat": threat.to_dict(), "method": method, "time limit": time_limit, "evaluation": attack}
+        runner.begin(settings | {"signature": signature})
+        stages = Stages(
+            runner,
+            model,
+            prover,
+            last,
+            thrifty=method == "auto",
+            seconds=seconds,
+            batch_size=batch_size or prover.batch_size,
+            adversarial=adversarial,
+            after_crown=advice.EarlyWarning(enabled=runner.world.is_writer and method != "interval"),
+        )
+        parts, files = [], []
+        for chunk in runner.chunks():
+            threat.check(chunk.batch.x)
+            check_labels(chunk.batch.y, prover.n_classes)
+            verdicts = stages.settle(chunk)
+            parts.append(vars(verdicts))
+            if folder is not None:
+                files += runner.world.on_writer(partial(_write_undecided, folder, chunk, verdicts, prover))
+
+    verdicts = Verdicts.joined(parts)
+    result = Proof.of(verdicts, threat, method, last)
+    result |= {"seconds_per_example": time_limit, "attack": "brief" if evaluation is None else evaluation.protocol}
+    if too_large:
+        result.notes.append("The network is too large for CROWN, so only intervals ran.")
+    if loose := advice.looseness(verdicts):
+        result.warn(*loose)
+    if unbounded := int((verdicts.bound == -torch.inf).sum()):
+        result.warn("non-finite-bounds", f"{unbounded:,} of the bounds overflowed or were NaN, and prove nothing.")
+    if folder is not None:
+        runner.world.on_writer(lambda: properties.finish(folder, files))
+    return result
+
+
+def _adversarial_inputs(evaluation: "Evaluation", threat: Lp, count: int | None) -> Mapping[int, Tensor]:
+    if evaluation["threat"] != threat.to_dict() or count not in (None, evaluation.examples):
+        raise InputError(
+            f"The evaluation is of {evaluation.examples:,} examples under {evaluation['threat_name']}. Certify the "
+            "same examples under the same threat, or leave it out."
+        )
+    return evaluation.adversarial
+
+
+def _write_undecided(folder: Path, chunk: Chunk, verdicts: Verdicts, prover: Prover) -> list[str]:
+    x, y = chunk.batch.x, chunk.batch.y
+    return [
+        properties.write_property(folder, chunk.start + row, x[row], int(y[row]), prover.n_classes, prover.threat)
+        for row in verdicts.undecided.nonzero().flatten().tolist()
+    ]

@@ -1,0 +1,100 @@
+"""The stages of a proof, each a function from a batch to lower bounds on its worst margins."""
+
+import math
+import time
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ironmargin.bounds import crown
+from ironmargin.bounds.input_splitting import split_inputs
+from ironmargin.bounds.intervals import interval_bounds, margin_rows
+from ironmargin.bounds.region import Region
+from ironmargin.bounds.tracing import trace
+from ironmargin.bounds.unit_splitting import split_units
+from ironmargin.errors import InputError
+from ironmargin.losses.scores import at_label, margin
+from ironmargin.runtime.batch import Batch
+from ironmargin.runtime.borrow import Classifier
+from ironmargin.threats import Lp
+
+_MOST_SPLIT_INPUTS = 8  # with more features, halving each once already makes too many boxes
+_UNITS_AT_ONCE, _WORK_AT_ONCE, _MOST_AT_ONCE = 2**21, 10**11, 256
+_SLACK = 2e-5  # of the logits' size: about 170 float32 roundings
+
+
+class Outcome(NamedTuple):
+    """What the model does at some points, each [B]. A bound must pass the `slack`, which allows for rounding."""
+
+    margin: Tensor
+    wrong: Tensor
+    slack: Tensor
+
+
+class Prover:
+    """A model, traced once. Bounds come back in float64 on the CPU, and every one that proves anything was made so."""
+
+    def __init__(self, forward: Classifier, first: Batch, threat: Lp, dtype: torch.dtype) -> None:
+        if first.extras:
+            raise InputError("Bounds take a model of one input. Wrap it in a module that supplies the others.")
+        self.forward, self.threat, x = forward, threat, first.x
+        self._device = torch.device("cpu") if x.device.type == "mps" else x.device  # which has no float64
+        with torch.no_grad():
+            network, _ = trace(forward, x[[0, -1]])
+        self._exact, self._quick = (network.to(each, self._device) for each in (torch.float64, dtype))
+        self._quick_dtype, self.n_classes, self.work = dtype, network.n_classes, crown.work(network)
+        self.splits_inputs = int((threat.unit(x).expand(x.shape[1:]) > 0).sum()) <= _MOST_SPLIT_INPUTS
+        size = sum(math.prod(layer.shape) for layer in network.layers) + self.n_classes * math.prod(x.shape[1:])
+        size += self.n_classes * (self.n_classes + math.prod(network.layers[-1].input_shape))
+        self.batch_size = max(1, min(_UNITS_AT_ONCE * 4 // size, _WORK_AT_ONCE // max(self.work, 1), _MOST_AT_ONCE))
+
+    @torch.no_grad()
+    def outcome(self, batch: Batch) -> Outcome:
+        """It also checks that the traced network is still the model, on these points and at this batch size."""
+        logits, y = self.forward(batch.x.clone()).cpu().double(), batch.y.cpu()
+        traced = self._exact.values(batch.x.to(self._device).double())[-1].cpu()
+        margins = margin(logits, y)
+        size = at_label(logits, y).squeeze(1).abs() + margins.abs()
+        error = (margins - margin(traced, y)).abs()
+        # Accelerators may round a convolution's inputs to ten bits.
+        if bool((error > (1e-3 if batch.x.is_cpu else 3e-2) * (size + 1)).any()):
+            raise InputError(
+                f"The model's margins differ by {float(error.nan_to_num().max()):.3g} from those of its own operations "
+                "in float64, so no proof would be about the model. Either it computes something else from one call to "
+                "the next, or rounding decides its answers."
+            )
+        return Outcome(margins, (logits.argmax(1) != y) | logits.isnan().any(1), _SLACK * size + 4 * error)
+
+    def _problem(self, batch: Batch) -> tuple[Region, Tensor]:
+        x, y = batch.x.to(self._device).double(), batch.y.to(self._device)
+        return Region.around(x, self.threat), margin_rows(y, self.n_classes, x.dtype)
+
+    @torch.no_grad()
+    def by_intervals(self, batch: Batch) -> Tensor:
+        return _least(interval_bounds(self._exact, *self._problem(batch)))
+
+    @torch.no_grad()
+    def by_crown(self, batch: Batch) -> Tensor:
+        """In the model's own precision, and then again in float64 for the examples that this proves."""
+        region, rows = self._problem(batch)
+        bounds = _least(crown.relax(self._quick, region.to(self._quick_dtype)).bounds(rows.to(self._quick_dtype)))
+        if self._quick_dtype != torch.float64 and len(again := (bounds > 0).nonzero().flatten()):
+            bounds[again] = _least(crown.relax(self._exact, region[again]).bounds(rows[again]))
+        return bounds
+
+    @torch.no_grad()
+    def by_splitting(self, example: Batch, goal: float, seconds: float) -> tuple[Tensor, Tensor | None]:
+        """For a batch of one: its bound, and an input that may break it, if the search met one."""
+        deadline = time.monotonic() + seconds
+        region, rows = self._problem(example)
+        if self.splits_inputs:
+            bound, point = split_inputs(self._exact, region, rows[0], goal, deadline)
+            return _least(bound.view(1, 1)), None if point is None else point[None].cpu().to(example.x)
+        relaxation = crown.relax(self._exact, region)
+        return _least(split_units(relaxation, rows[0], relaxation.bounds(rows)[0], goal, deadline).view(1, 1)), None
+
+
+def _least(bounds: Tensor) -> Tensor:
+    """The least in each row. What is not finite bounds nothing."""
+    return bounds.nan_to_num(-torch.inf, -torch.inf, -torch.inf).amin(1).cpu().double()

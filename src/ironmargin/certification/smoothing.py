@@ -1,0 +1,180 @@
+"""Randomised smoothing (Cohen et al. 2019), with a sequential test at a fixed radius (Voráček 2024)."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+
+import torch
+from scipy.special import betaincinv, betaln, log_ndtr, ndtr, ndtri
+from scipy.stats import binomtest
+from torch import Tensor
+
+from ironmargin.attacks.probe import check_labels
+from ironmargin.certification.result import SmoothedProof
+from ironmargin.errors import InputError
+from ironmargin.runs.runner import Runner
+from ironmargin.runtime.batch import Batch
+from ironmargin.runtime.borrow import Classifier, borrowed
+from ironmargin.runtime.guards import Model
+from ironmargin.settings import check_count, check_number
+from ironmargin.threats import Lp
+
+ABSTAIN = -1
+_FIRST_DRAWS = 256
+_GROWTH = 1.25  # between two looks at the sequential test
+_VALUES_AT_ONCE = 2**19
+_EXAMPLES_BETWEEN_SAVES = 16
+
+
+@dataclass(frozen=True)
+class Smoothed:
+    """The classifier that answers the class which `model` gives most often under Gaussian noise.
+
+    It is g(x) = argmax_c P(model(x + σ·N(0, I)) = c). If the top class has probability p > ½, g is constant within an
+    ℓ₂ distance of σ·Φ⁻¹(p). That is a property of g and not of `model`, so deploy `predict` if you rely on it. Train
+    the model with the same noise, by `im.GaussianNoise`. `im.certify(smoothed, data, im.L2(r))` tests one radius.
+
+    Args:
+        model: Maps a batch to logits. It may use any operation.
+        sigma: The noise's standard deviation σ. Noisy inputs are not clipped.
+        alpha: The probability with which each answer or certificate may be wrong.
+        scale: For a threat with a scale, the same scale. The noise is multiplied by it.
+        batch_size: Noisy copies in a call of the model.
+
+    Example:
+        >>> smoothed = im.Smoothed(torch.nn.Identity(), 0.25)
+        >>> smoothed.predict(torch.tensor([[0.9, 0.1], [0.5, 0.5]])).tolist()
+        [0, -1]
+    """
+
+    model: Model
+    sigma: float
+    _: KW_ONLY
+    alpha: float = 0.001
+    scale: Tensor | Sequence[float] | float | None = None
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.model):
+            raise InputError(f"The first argument must be the model, not a {type(self.model).__name__}.")
+        check_number("sigma", self.sigma, above=0)
+        check_number("alpha", self.alpha, above=0, at_most=0.5)
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size)
+
+    def predict(self, x: Tensor, *, draws: int = 1000, generator: torch.Generator | None = None) -> Tensor:
+        """g(x) for x [B, ...], as [B]; or −1 where the votes cannot tell the top two classes apart at level α."""
+        check_count("draws", draws)
+        with borrowed(self.model) as forward:
+            classes = [self._winner(self._votes(forward, example, draws, generator)) for example in x]
+        return torch.tensor(classes, dtype=torch.long, device=x.device)
+
+    def radius(
+        self, x: Tensor, *, draws: int = 100_000, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """g(x), and an ℓ₂ radius within which it holds, each [B]; or −1 and 0.
+
+        The class is chosen on draws of its own, and its share is bounded from below as by Clopper and Pearson.
+        """
+        check_count("draws", draws)
+        classes, radii = [], []
+        with borrowed(self.model) as forward:
+            for example in x:
+                likeliest = int(self._votes(forward, example, _FIRST_DRAWS, generator).argmax())
+                hits = int(self._votes(forward, example, draws, generator)[likeliest])
+                share = float(betaincinv(hits, draws - hits + 1, self.alpha)) if hits else 0.0
+                classes.append(likeliest if share > 0.5 else ABSTAIN)
+                radii.append(self.sigma * float(ndtri(max(share, 0.5))))
+        return torch.tensor(classes, dtype=torch.long, device=x.device), x.new_tensor(radii)
+
+    @torch.no_grad()
+    def _votes(self, forward: Classifier, example: Tensor, draws: int, generator: torch.Generator | None) -> Tensor:
+        """The count for each class. An output with a NaN votes for none."""
+        size = self.batch_size or max(8, _VALUES_AT_ONCE // example.numel())
+        deviation = self.sigma * torch.as_tensor(1.0 if self.scale is None else self.scale).to(example)
+        counts = []
+        for start in range(0, draws, size):
+            noise = example.new_empty(min(size, draws - start), *example.shape).normal_(generator=generator)
+            logits = forward(noise.mul_(deviation).add_(example))
+            counts.append(logits.argmax(1)[~logits.isnan().any(1)].bincount(minlength=logits.shape[1]))
+        return torch.stack(counts).sum(0).cpu()
+
+    def _winner(self, votes: Tensor) -> int:
+        first, second = votes.topk(2).values.tolist()
+        return int(votes.argmax()) if first and binomtest(first, first + second).pvalue <= self.alpha else ABSTAIN
+
+    def _test(
+        self, forward: Classifier, example: Tensor, label: int, eps: float, most: int, generator: torch.Generator
+    ) -> tuple[int, bool, int]:
+        """The prediction, whether the label is certified at the radius, and the draws that this took."""
+        draws, z = min(_FIRST_DRAWS, most), eps / self.sigma
+        votes = self._votes(forward, example, draws, generator)
+        check_labels(torch.tensor([label]), len(votes))
+        predicted, hits = self._winner(votes), int(votes[label])
+        while not (decided := is_decided(hits, draws, z, self.alpha)) and draws < most:
+            more = min(math.ceil(draws * _GROWTH), most) - draws
+            hits, draws = hits + int(self._votes(forward, example, more, generator)[label]), draws + more
+        certified = decided and bool(hits / draws > ndtr(z))
+        return label if certified else predicted, certified, draws
+
+
+def is_decided(hits: int, draws: int, z: float, alpha: float) -> bool:
+    """Whether the hits rule out the share p₀ = Φ(z), on either side.
+
+    The likelihood ratio of a Beta(½, ½) mixture to p₀ is a martingale if p₀ is true. So by Ville's inequality it ever
+    reaches 1/α with probability at most α, however often it is looked at.
+    """
+    misses = draws - hits
+    mixture = betaln(hits + 0.5, misses + 0.5) - math.log(math.pi)
+    return bool(mixture - hits * log_ndtr(z) - misses * log_ndtr(-z) >= -math.log(alpha))
+
+
+def certify_smoothed(runner: Runner, smoothed: Smoothed, threat: Lp, most: int) -> SmoothedProof:
+    """Test every example at the threat's radius, with at most so many draws for each."""
+    first, z = runner.first_examples(), threat.eps / smoothed.sigma
+    _check(smoothed, first, threat)
+    if not (is_decided(most, most, z, smoothed.alpha) and ndtr(z) < 1):
+        raise InputError(
+            f"With σ = {smoothed.sigma:g}, not even {most:,} draws that all agree could certify a radius of "
+            f"{threat.eps:g}. Train and certify with a σ of about half the radius or more."
+        )
+    settings = {"sigma": float(smoothed.sigma), "alpha": float(smoothed.alpha), "most_draws": most}
+
+    def work(forward: Classifier, batch: Batch, generator: torch.Generator) -> Sequence[Tensor]:
+        began, pairs = time.monotonic(), zip(batch.x, batch.y.tolist(), strict=True)
+        tests = [smoothed._test(forward, x, label, threat.eps, most, generator) for x, label in pairs]
+        seconds = [(time.monotonic() - began) / len(batch) / runner.world.size] * len(batch)
+        return [torch.tensor(column) for column in (*zip(*tests, strict=True), seconds)]
+
+    parts = []
+    with borrowed(smoothed.model, runner.device) as forward:
+        runner.begin({"threat": threat.to_dict(), **settings})
+        runner.bar.describe("Voting")
+        for chunk in runner.chunks():
+            threat.check(chunk.batch.x)
+            y = chunk.batch.y.cpu()
+            blank = {"predicted": 0 * y, "certified": y < -1, "draws": 0 * y, "seconds": torch.zeros(len(y))}
+            found = chunk.saved or {"label": y, **blank}
+            runner.bar.advance(int((found["draws"] > 0).sum()))
+            for rows in (found["draws"] == 0).nonzero().flatten().split(_EXAMPLES_BETWEEN_SAVES * runner.world.size):
+                if len(rows):
+                    columns = runner.share(partial(work, forward), chunk.batch, rows, chunk.start + int(rows[0]))
+                    for name, column in zip(blank, columns, strict=True):
+                        found[name][rows] = column
+                    runner.save(chunk, found)
+                    runner.bar.advance(len(rows))
+            parts.append(found)
+    return SmoothedProof.of({name: torch.cat([part[name] for part in parts]) for name in parts[0]}, threat, settings)
+
+
+def _check(smoothed: Smoothed, first: Batch, threat: Lp) -> None:
+    if threat.p != 2:
+        raise InputError(f"Randomised smoothing certifies ℓ₂ balls, such as im.L2(0.5) or --norm l2, and not {threat}.")
+    if first.extras:
+        raise InputError("Smoothing takes a model of one input. Wrap it in a module that supplies the others.")
+    threat.check(first.x)
+    scale = torch.as_tensor(1.0 if smoothed.scale is None else smoothed.scale).to(first.x)
+    if not torch.allclose(scale, threat.unit(first.x), rtol=1e-6, atol=0):
+        raise InputError("The noise must have the threat's scale. Pass im.Smoothed(model, sigma, scale=threat.scale).")

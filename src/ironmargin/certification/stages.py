@@ -1,0 +1,132 @@
+"""Taking a chunk of examples through the attack and the stages of a proof, cheapest first."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+from torch import Tensor
+
+from ironmargin import attacks
+from ironmargin.certification.prover import Prover
+from ironmargin.certification.verdicts import STAGES, Verdicts
+from ironmargin.errors import InputError
+from ironmargin.runs.runner import Chunk, Runner
+from ironmargin.runtime.batch import Batch
+from ironmargin.runtime.guards import Model
+
+_QUICK_STEPS, _THOROUGH_STEPS, _THOROUGH_TARGETS = 10, 50, 3
+# Splitting units for seconds raises a bound by about the clean margin, and never by this many times as much.
+_HOPELESS = 10
+
+
+@dataclass(frozen=True)
+class Stages:
+    """`last` is the last stage to run. With `thrifty`, a stage skips the examples that are settled or beyond its help.
+
+    `adversarial` holds the inputs that an evaluation found, by position. They take the place of an attack here.
+    """
+
+    runner: Runner
+    model: Model
+    prover: Prover
+    last: str
+    thrifty: bool
+    seconds: float
+    batch_size: int
+    adversarial: Mapping[int, Tensor] | None
+    after_crown: Callable[[Verdicts], None]
+
+    def settle(self, chunk: Chunk) -> Verdicts:
+        verdicts = Verdicts(**chunk.saved) if chunk.saved else Verdicts.blank(chunk.batch.y)
+        bar, processes, final = self.runner.bar, self.runner.world.size, STAGES.index(self.last) + 1
+        bar.advance(int((verdicts.stages >= final).sum()))
+
+        def finish(rows: Tensor, stages: int, began: float) -> None:
+            verdicts.stages[rows] = stages
+            verdicts.stages[rows[~verdicts.undecided[rows] | (self.thrifty & self.hopeless(verdicts)[rows])]] = 3
+            verdicts.seconds[rows] += (time.monotonic() - began) / len(rows)
+            verdicts.check(chunk.start)
+            self.runner.save(chunk, asdict(verdicts))
+            bar.advance(int((verdicts.stages[rows] >= final).sum()))
+
+        bar.describe("Bounding")
+        for rows in _pieces(verdicts.stages == 0, self.batch_size * processes):
+            began = time.monotonic()
+            self._bound(chunk, verdicts, rows)
+            finish(rows, 2, began)
+            self.after_crown(verdicts)
+        if self.last != "split":
+            return verdicts
+        if self.adversarial is None:  # an example that an attack can break would use up its whole time
+            for rows in _pieces(verdicts.stages == 2, self.batch_size * processes):
+                self._attack(chunk, verdicts, rows, thorough=True)
+        for rows in _pieces(verdicts.stages == 2, processes):
+            began = time.monotonic()
+            bar.describe(f"Splitting, {int((verdicts.stages == 2).sum()):,} to go")
+            self._split(chunk, verdicts, rows[verdicts.undecided[rows]])
+            finish(rows, 3, began)
+        return verdicts
+
+    def hopeless(self, verdicts: Verdicts) -> Tensor:
+        far = verdicts.bound < -_HOPELESS * verdicts.clean_margin.clamp_min(1)
+        return far & (not self.prover.splits_inputs)
+
+    def _share(self, chunk: Chunk, rows: Tensor, work: Callable[[Batch], Sequence[Tensor]]) -> list[Tensor]:
+        return self.runner.share(lambda batch, _: work(batch), chunk.batch, rows)
+
+    def _bound(self, chunk: Chunk, verdicts: Verdicts, rows: Tensor) -> None:
+        prover = self.prover
+        margins, wrong, verdicts.slack[rows] = self._share(chunk, rows, prover.outcome)
+        verdicts.clean_margin[rows], verdicts.correct[rows] = margins, ~wrong
+        verdicts.note_attack(rows, margins, wrong)
+        # Even the examples that intervals will prove are attacked, since that is a check on the proofs.
+        self._attack(chunk, verdicts, rows[~wrong], thorough=False)
+        verdicts.note_bounds(rows, self._share(chunk, rows, lambda batch: [prover.by_intervals(batch)])[0], "interval")
+        rows = rows[verdicts.undecided[rows]] if self.thrifty else rows
+        if self.last != "interval" and len(rows):
+            verdicts.note_bounds(rows, self._share(chunk, rows, lambda batch: [prover.by_crown(batch)])[0], "crown")
+
+    def _attack(self, chunk: Chunk, verdicts: Verdicts, rows: Tensor, *, thorough: bool) -> None:
+        prover, batch = self.prover, chunk.batch
+
+        def search(batch: Batch, generator: torch.Generator) -> Sequence[Tensor]:
+            problem = self.model, batch.x, batch.y, prover.threat
+            if thorough:
+                targets = min(_THOROUGH_TARGETS, prover.n_classes - 1)
+                points = attacks.apgd(
+                    *problem, loss="margin", targets=targets, steps=_THOROUGH_STEPS, generator=generator
+                )
+            else:
+                points = attacks.pgd(*problem, loss="margin", steps=_QUICK_STEPS, generator=generator)
+            return self._tried(batch, points)
+
+        if self.adversarial is None and len(rows):
+            verdicts.note_attack(rows, *self.runner.share(search, batch, rows, chunk.start + int(rows[0]), thorough))
+        elif self.adversarial and (known := [row for row in rows.tolist() if chunk.start + row in self.adversarial]):
+            rows = torch.tensor(known)
+            points = torch.stack([self.adversarial[chunk.start + row] for row in known]).to(batch.x)
+            if not prover.threat.contains(batch.x[rows], points).all():
+                raise InputError("The evaluation is of other examples. Give both the same data, in the same order.")
+            margins, wrong = self._tried(batch[rows], points)
+            # An input on the very boundary can fool the model at one batch size and not at another.
+            verdicts.note_attack(rows, margins, wrong | (margins <= verdicts.slack[rows]))
+
+    def _tried(self, batch: Batch, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The model's margins at these points, and where it is wrong. A point outside the threat counts for nothing."""
+        outcome, inside = self.prover.outcome(batch.at(points)), self.prover.threat.contains(batch.x, points).cpu()
+        return outcome.margin.masked_fill(~inside, torch.inf), outcome.wrong & inside
+
+    def _split(self, chunk: Chunk, verdicts: Verdicts, rows: Tensor) -> None:
+        def work(example: Batch) -> Sequence[Tensor]:
+            bound, point = self.prover.by_splitting(example, float(verdicts.slack[rows].max()), self.seconds)
+            return bound, *self._tried(example, example.x if point is None else point)
+
+        if len(rows):
+            bounds, margins, wrong = self._share(chunk, rows, work)
+            verdicts.note_bounds(rows, bounds, "split")
+            verdicts.note_attack(rows, margins, wrong)
+
+
+def _pieces(chosen: Tensor, size: int) -> list[Tensor]:
+    return [rows for rows in chosen.nonzero().flatten().split(size) if len(rows)]

@@ -1,0 +1,202 @@
+import json
+import math
+
+import pytest
+import torch
+from scipy.optimize import linprog, minimize
+from torch import nn
+
+import ironmargin as im
+from ironmargin.certification.prover import Prover
+from ironmargin.certification.verdicts import UnsoundBoundError
+from ironmargin.models import ModelConfig, build_model
+from tests.bounds.helpers import Function, least_on_a_grid, two_inputs
+
+
+def certify(model, x, threat, **options):
+    return im.certify(model, (x, model(x).argmax(1)), threat, progress=False, **options)
+
+
+def mlp():
+    model = nn.Sequential(nn.Linear(12, 24), nn.ReLU(), nn.Linear(24, 24), nn.ReLU(), nn.Linear(24, 3))
+    for layer in model[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+    return model, torch.rand(24, 12)
+
+
+def solved_minimum(slopes, lower, upper, p):
+    """min ⟨slopes, δ⟩ over the unit ball within a box, by SciPy."""
+    if p == math.inf:
+        return linprog(slopes, bounds=list(zip(lower.clip(-1), upper.clip(max=1), strict=True))).fun
+    if p == 1:
+        ends = [(0, end) for end in (*upper, *-lower)]
+        return linprog([*slopes, *-slopes], A_ub=[[1] * 2 * len(slopes)], b_ub=[1], bounds=ends).fun
+    ball = {"type": "ineq", "fun": lambda delta: 1 - delta @ delta}
+    ends = list(zip(lower, upper, strict=True))
+    return minimize(lambda delta: slopes @ delta, 0 * slopes, bounds=ends, constraints=ball, tol=1e-12).fun
+
+
+@pytest.mark.parametrize("method", ["interval", "crown"])
+@pytest.mark.parametrize("kind", [im.Linf, im.L2, im.L1])
+def test_linear_models_are_exact_with_bounds_and_scales(kind, method):
+    layers = nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 3))
+    model, x = im.Normalized(layers, [0.5], [0.25]).double(), torch.rand(3, 5).double()
+    scale = torch.tensor([1, 2, 0.5, 0, 1]).double()
+    proof = certify(model, x, kind(0.4, scale=scale), method=method)
+    logits, free = model(x).detach(), scale > 0
+    weight = (layers[1].weight @ layers[0].weight / 0.25).detach()
+    for example, h, found in zip(x, logits, proof.margins, strict=True):
+        y, reach = int(h.argmax()), 0.4 * scale[free]
+        box = (-example[free] / reach).numpy(), ((1 - example[free]) / reach).numpy()
+        changes = [solved_minimum(((weight[y] - row)[free] * reach).numpy(), *box, kind(0).p) for row in weight]
+        expected = min(float(h[y] - h[j]) + change for j, change in enumerate(changes) if j != y)
+        assert float(found) == pytest.approx(expected, abs=1e-6)
+
+
+def test_each_stage_proves_more_and_every_example_has_one_verdict():
+    model, x = mlp()
+    proofs = [certify(model, x, im.Linf(0.06), method=method, seconds=1) for method in ("interval", "crown", "auto")]
+    assert proofs[0]["proved"] < proofs[1]["proved"] < proofs[2]["proved"]
+    proof = proofs[2]
+    assert (proof.certified.int() + proof.undecided + proof.broken == 1).all()
+    assert proof["broken"] > 0 and set(proof.proved_by) >= {"crown", "split", None}
+    assert proof.bracket == (proof.certified_accuracy, (24 - proof["broken"]) / 24)
+    assert torch.equal(proof.certified, proof.margins > 0)
+    assert model.training and all(parameter.requires_grad for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU, nn.GELU])
+@pytest.mark.parametrize("kind", [im.Linf, pytest.param(im.L2, marks=pytest.mark.slow)])
+def test_two_inputs_are_decided_as_a_dense_grid_decides_them(activation, kind):
+    model, x, threat = two_inputs(activation, seed=1), torch.rand(30, 2) * 2 - 1, kind(0.2, bounds=None)
+    proof, least = certify(model, x, threat), least_on_a_grid(model, x, model(x).argmax(1), threat)
+    assert (proof.margins <= least + 1e-5).all()
+    assert "split" in proof.proved_by and 10 < (least > 0).sum() < 30
+    assert proof["proved"] >= 0.9 * (least > 0).sum()
+
+
+@pytest.mark.filterwarnings("ignore::ironmargin.IronmarginWarning")
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("layer", [0, 2, 4])
+def test_what_is_not_finite_is_never_a_proof(value, layer):
+    model, x = mlp()
+    model[layer].bias.data[0] = value
+    try:
+        proof = im.certify(model, (x[:2], torch.zeros(2).long()), im.Linf(0.01), seconds=0.05, progress=False)
+    except im.InputError as error:
+        assert "NaN" in str(error) or "finite" in str(error) or "infinit" in str(error)
+    else:
+        assert not proof.certified.any() and not proof.margins.isnan().any()
+
+
+def test_a_tie_is_not_a_proof():
+    x = torch.tensor([[0.75, 0.25]])
+    proof = certify(nn.Identity(), x, im.Linf(0.25))
+    assert proof.margins.tolist() == [0] and not proof.certified.any()
+
+
+def test_a_network_whose_answers_rest_on_rounding_is_refused():
+    """In float32 the sum loses the input, and in exact arithmetic it does not."""
+    model = Function(lambda x: (x + 1e9) - 1e9 + 1e-3 * x)
+    with pytest.raises(im.InputError, match="rounding decides"):
+        certify(model, torch.tensor([[0.9, 0.1]]), im.Linf(0.1))
+
+
+def test_a_model_that_changes_with_the_batch_size_is_refused():
+    with pytest.raises(im.InputError, match="computes something else"):
+        certify(Function(lambda x: x * len(x)), torch.tensor([[0.9, 0.1]]), im.Linf(0.1))
+
+
+@pytest.mark.parametrize("stage", ["by_intervals", "by_crown"])
+def test_an_example_that_is_both_proved_and_broken_stops_everything(stage, monkeypatch, tmp_path):
+    monkeypatch.setattr(Prover, stage, lambda self, batch: torch.ones(len(batch)).double())
+    with pytest.raises(UnsoundBoundError, match="bug in ironmargin"):
+        certify(*mlp(), im.Linf(0.2), method="crown", out=tmp_path)
+    assert not (tmp_path / "certification.json").exists()
+
+
+def test_an_evaluation_takes_the_place_of_the_attack(monkeypatch):
+    (model, x), threat = mlp(), im.Linf(0.06)
+    evaluation = im.evaluate(model, (x, model(x).argmax(1)), threat, protocol="pgd40", progress=False)
+    bounded, by_crown = [], Prover.by_crown
+    monkeypatch.setattr(Prover, "by_crown", lambda self, batch: bounded.append(len(batch)) or by_crown(self, batch))
+    proof = certify(model, x, threat, evaluation=evaluation, seconds=0)
+    assert torch.equal(proof.broken, ~evaluation.robust) and proof["broken"] > 0
+    assert sum(bounded) == 24 - proof["broken"] - proof["stages"][0]["proved"]
+    with pytest.raises(im.InputError, match="same threat"):
+        certify(model, x, im.Linf(0.05), evaluation=evaluation)
+    with pytest.raises(im.InputError, match="other examples"):
+        certify(model, x.flip(0), threat, evaluation=evaluation)
+
+
+def test_a_stopped_proof_resumes_where_it_was(tmp_path, monkeypatch):
+    (model, x), threat = mlp(), im.Linf(0.06)
+    whole = certify(model, x, threat, method="crown", batch_size=8)
+    calls, by_crown = [], Prover.by_crown
+
+    def interrupted(self, batch):
+        calls.append(len(batch))
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return by_crown(self, batch)
+
+    monkeypatch.setattr(Prover, "by_crown", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        certify(model, x, threat, method="crown", batch_size=8, out=tmp_path)
+    certify(model, x, threat, method="crown", batch_size=8, out=tmp_path)
+    assert calls == [8] * 4
+    loaded = im.Proof.load(tmp_path)
+    assert torch.equal(loaded.margins, whole.margins) and torch.equal(loaded.broken, whole.broken)
+    assert json.loads((tmp_path / "certification.json").read_text())["proved"] == whole["proved"]
+    with pytest.raises(im.InputError, match="another radius"):
+        certify(model, x, im.Linf(0.05), method="crown", out=tmp_path)
+
+
+@pytest.mark.slow
+def test_a_large_network_is_refused_at_once_with_what_would_work():
+    model = build_model(ModelConfig(spec="resnet-18"), input_shape=(3, 32, 32), n_classes=10).model.eval()
+    with pytest.raises(im.InputError, match=r"too large.*--objective certified.*smoothing"):
+        certify(model, torch.rand(2, 3, 32, 32), im.Linf(8 / 255))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"method": "crowns"}, "Did you mean 'crown'"),
+        ({"method": "smoothing"}, "im.Smoothed"),
+        ({"seconds": -1}, "seconds"),
+        ({"vnnlib": "unused"}, "ℓ∞ threats"),
+    ],
+)
+def test_bad_options_are_named(options, words):
+    with pytest.raises(im.InputError, match=words):
+        certify(*mlp(), im.L2(0.1), **options)
+
+
+@pytest.mark.slow
+def test_another_parser_reads_the_undecided_examples_and_an_attack_satisfies_its_file(tmp_path):
+    parser, onnxruntime = pytest.importorskip("vnnlib.compat"), pytest.importorskip("onnxruntime")
+    from ironmargin.certification.vnnlib import property_text
+
+    (model, x), threat = mlp(), im.Linf(0.06)
+    y = model(x).argmax(1)
+    proof = certify(model, x, threat, method="crown", vnnlib=tmp_path)
+    instances = [line.split(",") for line in (tmp_path / "instances.csv").read_text().splitlines()]
+    undecided = proof.undecided.nonzero().flatten().tolist()
+    assert undecided and [name for _, name, _ in instances] == [f"example-{row}.vnnlib" for row in undecided]
+    session = onnxruntime.InferenceSession(tmp_path / instances[0][0])
+
+    def satisfies(point, file):
+        ((box, rivals),) = parser.read_vnnlib_simple(str(file), 12, 3)
+        logits = session.run(None, {"input": point[None].numpy()})[0][0]
+        inside = all(low <= value <= high for value, (low, high) in zip(point.tolist(), box, strict=True))
+        return inside, any((matrix @ logits <= limit.flatten()).all() for matrix, limit in rivals)
+
+    assert satisfies(x[undecided[0]], tmp_path / instances[0][1]) == (True, False)
+    x_adv = im.attacks.pgd(model, x, y, threat)
+    fooled = (model(x_adv).argmax(1) != y).nonzero().flatten().tolist()
+    assert fooled
+    for row in fooled:
+        (tmp_path / "known.vnnlib").write_text(property_text(x[row], int(y[row]), 3, threat))
+        assert satisfies(x_adv[row], tmp_path / "known.vnnlib") == (True, True)
+        assert not satisfies(x[row] + 0.0601, tmp_path / "known.vnnlib")[0]
