@@ -120,3 +120,34 @@ def test_a_constant_answer_on_imbalanced_classes_does_not_pass_as_robust():
     assert (result.robust_accuracy, result.balanced_robust_accuracy) == (0.95, 0.5)
     assert result.to_dict()["majority_baseline"] == 0.95
     assert "one class" in result.warnings[0] and "95.0%" in result.warnings[1]
+
+
+@pytest.mark.parametrize("mask", [-1e9, -torch.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [(lambda h: h + 0.3 * torch.randn_like(h), "random-outputs"), (lambda h: h - h.mean(0), "batch-dependent")],
+)
+def test_a_masked_class_switches_no_check_off(mask, change, code):
+    model, x, y = problem(16)
+    masked = Altered(model, after=lambda h: nn.functional.pad(change(h), (0, 1), value=mask))
+    assert code in im.evaluate(masked, (x, y), im.Linf(0), protocol="pgd40")["warning_codes"]
+
+
+def test_an_offset_switches_no_check_off():
+    model, x, y = problem(16)
+    noisy = Altered(model, after=lambda h: h + 0.03 * torch.randn_like(h) + 1e4)
+    assert "random-outputs" in im.evaluate(noisy, (x, y), im.Linf(0), protocol="pgd40")["warning_codes"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_rounding_is_not_taken_for_a_missing_gradient(dtype):
+    model, x, y = problem()
+    assert im.evaluate(model.to(dtype), (x, y), THREAT, protocol="pgd40").warnings == []
+
+
+def test_token_ids_and_several_labels_are_called_unsupported():
+    model, x, y = problem()
+    for data in ((x.long(), y), (x, torch.ones(60, 4))):
+        for measure in (im.evaluate, lambda model, data, threat: im.attacks.pgd(model, *data, threat)):
+            with pytest.raises(im.InputError, match="not supported"):
+                measure(model, data, THREAT)

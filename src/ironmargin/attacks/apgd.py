@@ -60,6 +60,8 @@ def apgd(
     as_score(loss, LOSSES, targeted=False)
     check_count("steps", steps)
     check_count("restarts", restarts)
+    if target_class is not None and loss == "dlr" and targets is None:
+        raise InputError('The DLR loss cannot lead to a chosen class. With target_class, use loss="margin".')
     if targets is not None:
         check_count("targets", targets)
         if target_class is not None:

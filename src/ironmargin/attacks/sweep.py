@@ -8,7 +8,6 @@ from torch import Tensor
 from ironmargin.attacks.scores import lead, targeted_lead
 from ironmargin.attacks.search import Block, Search
 from ironmargin.attacks.target import pick
-from ironmargin.threats.geometry import TINY
 from ironmargin.threats.regions import Ball
 
 
@@ -34,31 +33,36 @@ def sweep(block: Block, *, levels: int) -> None:
             offset, grad = block.offset, block.grad
             offsets.append(offset)
             gains.append(gain)
-    block.offset = ball.project(_best_levels(offsets, gains, ball.eps, p))
+    moves, worth = torch.stack(offsets, 2), torch.stack(gains, 2)
+    chosen = worth.argmax(2, keepdim=True) if p == math.inf else _knapsack(worth, (moves.abs() / ball.eps) ** p)
+    block.offset = ball.project(moves.gather(2, chosen)[:, :, 0])
 
 
-def _best_levels(offsets: list[Tensor], gains: list[Tensor], eps: float, p: float) -> Tensor:
-    """Each feature's level of highest gain, less a price on |offset|^p that is just high enough to keep the radius."""
-    costs = [] if p == math.inf else [(offset.abs() / eps) ** p for offset in offsets]
+def _knapsack(gains: Tensor, costs: Tensor) -> Tensor:
+    """Each feature's level, [B, D, 1], for a high total gain at a total cost of at most 1. Both are [B, D, levels]."""
 
-    def choose(price: Tensor | None) -> Tensor:
-        best, top = offsets[0].clone(), gains[0]
-        for level in range(1, len(offsets)):
-            net = gains[level] if price is None else gains[level].addcmul(costs[level], price, value=-1)
-            best.lerp_(offsets[level], (net - top).sign_().clamp_min_(0))
-            top = torch.maximum(top, net)
-        return best
+    def choose(price: Tensor) -> Tensor:
+        return gains.addcmul(costs, price, value=-1).argmax(2, keepdim=True)
 
-    if p == math.inf:
-        return choose(None)
-    # The best total within the radius is above any one feature's gain and below the sum of theirs. So is its price.
-    most = torch.stack(gains).amax(0)
+    def spent(chosen: Tensor) -> Tensor:
+        return costs.gather(2, chosen).sum(1, keepdim=True)
+
+    # Bisect for the price of the budget, which cannot be above the sum of every feature's highest gain.
+    most = gains.amax(2, keepdim=True)
     low, high = 1e-3 * most.amax(1, keepdim=True), most.sum(1, keepdim=True)
-    for _ in range(10):
-        price = low.clamp_min(TINY).sqrt() * high.sqrt()
-        outside = ((choose(price).abs() / eps) ** p).sum(1, keepdim=True) > 1
+    for _ in range(8):
+        price = low.sqrt() * high.sqrt()
+        outside = spent(choose(price)) > 1
         low, high = torch.where(outside, price, low), torch.where(outside, high, price)
-    return choose(high)
+    # At any price, a feature whose gain comes late takes much or nothing. What that leaves goes where it gains most.
+    chosen = choose(high)
+    for _ in range(3):
+        fits = costs - costs.gather(2, chosen) <= 1 + 1e-6 - spent(chosen)
+        best, level = (gains - gains.gather(2, chosen)).mul_(fits).max(2, keepdim=True)
+        feature = best.argmax(1, keepdim=True)
+        is_better = best.gather(1, feature) > 0
+        chosen.scatter_(1, feature, torch.where(is_better, level.gather(1, feature), chosen.gather(1, feature)))
+    return chosen
 
 
 def best_of_draws(block: Block, *, draws: int) -> None:

@@ -1,0 +1,24 @@
+"""The examples in docstrings run, and print what they show."""
+
+import doctest
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+import ironmargin as im
+
+ROOT = Path(im.__file__).parent
+MODULES = [
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(ROOT.rglob("*.py"))
+    if any(">>> " in line and "+SKIP" not in line for line in path.read_text().splitlines())
+]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_examples(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failed, attempted = doctest.testmod(import_module(name), extraglobs={"torch": torch, "im": im})
+    assert attempted and not failed
