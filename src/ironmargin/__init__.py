@@ -27,6 +27,8 @@ if TYPE_CHECKING:
         GaussianNoise,
         Objective,
         Standard,
+        SupCompSum,
+        SupMargin,
         Terms,
     )
     from ironmargin.threats import L1, L2, Linf, Lp, Threat
@@ -60,6 +62,8 @@ __all__ = [
     "Run",
     "Smoothed",
     "Standard",
+    "SupCompSum",
+    "SupMargin",
     "Terms",
     "Threat",
     "attacks",
@@ -82,6 +86,7 @@ _EXPORTS = {
     "models": "Normalized",
     "objectives": "MART PSAL SCORE TRADES AdvCompSum AdversarialTraining Context Objective Standard Terms",
     "objectives.certified": "Certified",
+    "objectives.margins": "SupCompSum SupMargin",
     "objectives.noise": "GaussianNoise",
     "threats": "L1 L2 Linf Lp Threat",
     "workflows.load": "load",

@@ -11,6 +11,7 @@ from scipy.special import softmax
 import ironmargin as im
 from ironmargin import theory
 from ironmargin.objectives import make_objective
+from ironmargin.theory.guarantees import DEFAULTS
 from tests.theory.helpers import draw_balls, draw_scores
 
 FREE = im.Linf(1, bounds=None)
@@ -158,6 +159,11 @@ def test_the_bound_is_empty_at_the_papers_experimental_settings(name):
 @pytest.mark.parametrize(
     "section",
     [{"name": "pgd-at"}, {"name": "adv-comp-sum"}, {"name": "adv-comp-sum", "tau": 2.5, "scores": "logits"}]
+    + [
+        {"name": name, "tau": 0.4, "scores": s}
+        for name in ("sup-margin", "sup-comp-sum")
+        for s in ("logits", "softmax")
+    ]
     + [{"name": "psal", "form": form} for form in ("sum", "max", "constrained")],
 )
 def test_factor_times_loss_is_above_both_the_error_and_the_floor(section, smoothing):
@@ -176,3 +182,11 @@ def test_psals_printed_trades_differs_from_ours_by_the_clean_entropy():
     printed = torch.nn.functional.cross_entropy(h_adv, h.softmax(1), reduction="none")
     torch.testing.assert_close(printed - ours, torch.distributions.Categorical(logits=h).entropy())
     assert torch.autograd.grad((printed - ours).sum(), h)[0].abs().max() > 0.01
+
+
+def test_only_the_margin_loss_is_called_consistent_under_attack():
+    found = {name: guarantee({"name": name}, 10) for name in DEFAULTS}
+    assert {name for name in found if found[name].consistent} == {"sup-margin", "standard"}
+    for change in ({"scores": "softmax"}, {"label_smoothing": 0.1}):
+        outside = guarantee({"name": "sup-margin"} | change, 10)
+        assert outside.bound and not outside.consistent and guarantee(outside.nearest, 10).consistent

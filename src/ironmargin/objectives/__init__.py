@@ -9,6 +9,7 @@ from ironmargin.errors import InputError, check_choice, unknown_name
 from ironmargin.objectives.base import Objective, Terms
 from ironmargin.objectives.certified import Certified
 from ironmargin.objectives.context import Context
+from ironmargin.objectives.margins import SupCompSum, SupMargin
 from ironmargin.objectives.noise import GaussianNoise
 from ironmargin.objectives.regularised import MART, SCORE, TRADES
 from ironmargin.objectives.smooth import PSAL, AdvCompSum
@@ -30,6 +31,8 @@ __all__ = [
     "GaussianNoise",
     "Objective",
     "Standard",
+    "SupCompSum",
+    "SupMargin",
     "Terms",
     "check_options",
     "has_own_constructor",
@@ -43,6 +46,8 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "psal": PSAL,
     "trades": TRADES,
     "pgd-at": AdversarialTraining,
+    "sup-comp-sum": SupCompSum,
+    "sup-margin": SupMargin,
     "mart": MART,
     "score": SCORE,
     "certified": Certified,

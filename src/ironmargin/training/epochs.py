@@ -48,7 +48,8 @@ def describe_epoch(epoch: Mapping[str, Any], epochs: int) -> str:
 
 COLLAPSE_WARNING = (
     "The model has collapsed: it predicts one class for every held-out example. Lower objective.nu (or objective.beta) "
-    "or training.lr, or lengthen training.warmup or training.radius_ramp."
+    "or training.lr, or lengthen training.warmup or training.radius_ramp. With sup-margin, start from trained "
+    "--weights."
 )
 
 
