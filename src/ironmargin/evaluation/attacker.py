@@ -1,37 +1,34 @@
 """Taking one chunk of examples through the schedule of attacks."""
 
 import time
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from ironmargin.attacks import gradients
-from ironmargin.attacks.target import Target
-from ironmargin.attacks.verifier import Verifier
-from ironmargin.evaluation.schedule import Meter, Step
+from ironmargin.evaluation.schedule import schedule
+from ironmargin.evaluation.setup import Setup
 from ironmargin.evaluation.verdicts import Progress, Verdicts
 from ironmargin.runs.runner import Chunk, Runner, Work
 from ironmargin.runtime.batch import Batch
-from ironmargin.threats import Threat
 
 LONG_ATTACK_CALLS = 500  # an attack that takes more for each example is saved every few batches
 BATCHES_BETWEEN_SAVES = 4
 
 
-@dataclass
 class Attacker:
     """Every process holds the whole chunk and its verdicts, and works on its own share of the rows."""
 
-    runner: Runner
-    verifier: Verifier
-    target: Target
-    threat: Threat
-    steps: list[Step]
-    meter: Meter
-    checks_gradients: bool = True
-    compares_gradients: bool = True  # with finite differences
-    _charged_at: float = field(default_factory=time.monotonic)
+    def __init__(self, setup: Setup, runner: Runner) -> None:
+        self.runner, self.threat = runner, setup.request.threat
+        self.meter, self.target, self.verifier = setup.meter, setup.target, setup.verifier
+        self.steps = schedule(setup.suite, self.threat.eps, setup.request.radii)
+        self._checks_gradients = setup.uses_gradients and self.threat.eps > 0
+        # A surrogate's gradient is expected to differ from finite differences, and noise would drown them.
+        self._compares_gradients = (
+            self._checks_gradients and setup.request.surrogate is None and not setup.probe.is_random
+        )
+        self._charged_at = time.monotonic()
 
     def settle(self, chunk: Chunk) -> Progress:
         """Run what is left of the schedule, saving whenever the verdicts have changed."""
@@ -63,7 +60,7 @@ class Attacker:
         def classify(batch: Batch, generator: torch.Generator) -> tuple[Tensor, ...]:
             predicted, error = self.verifier.answer(batch)
             faults, correct = torch.full_like(batch.y, gradients.SOUND), predicted == batch.y
-            if self.checks_gradients and self.threat.eps > 0 and correct.any():
+            if self._checks_gradients and correct.any():
                 faults[correct] = gradients.gradient_faults(self.verifier, batch[correct], self.threat)
             return predicted, error, faults
 
@@ -72,7 +69,7 @@ class Attacker:
 
         predicted, error, faults = self._shared(classify, batch, torch.arange(len(batch)), costs, chunk.start)
         sound = ((predicted == batch.y.cpu()) & (faults == gradients.SOUND)).nonzero().squeeze(1)
-        if self.compares_gradients and self.threat.eps > 0 and len(sound):
+        if self._compares_gradients and len(sound):
             # Spread over the chunk, since data is often sorted by class.
             chosen = sound[:: -(-len(sound) // gradients.COMPARED)]
             (incomplete,) = self._shared(compare, batch, chosen, costs, chunk.start, 0, 1)

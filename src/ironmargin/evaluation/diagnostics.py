@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 
 from ironmargin.attacks.gradients import TOO_HIGH, warnings_on_gradients
-from ironmargin.attacks.probe import Probe
 from ironmargin.attacks.suites import Suite
 from ironmargin.attacks.verifier import NO_CLASS
+from ironmargin.evaluation.setup import Setup
 from ironmargin.evaluation.verdicts import Verdicts
 from ironmargin.formatting import counted
 from ironmargin.runs.results import Diagnostic, Result
@@ -19,7 +19,8 @@ GRADIENT_FREE_SHARE = 0.002  # AutoAttack's threshold
 MISSED_SHARE = 0.01  # of the examples, above which a first search's misses are a pattern
 
 
-def diagnose(probe: Probe, verdicts: Verdicts, suite: Suite, protocol: str, threat: Threat) -> Iterator[Diagnostic]:
+def diagnose(verdicts: Verdicts, setup: Setup) -> Iterator[Diagnostic]:
+    probe, suite = setup.probe, setup.suite
     if probe.is_random:
         yield Diagnostic(
             "random-outputs",
@@ -33,14 +34,20 @@ def diagnose(probe: Probe, verdicts: Verdicts, suite: Suite, protocol: str, thre
     yield from probe.warnings()
     correct = f"the {int(verdicts.correct.sum()):,} correctly classified examples"
     yield from warnings_on_gradients(verdicts.gradient, correct, verdicts.robust)
-    yield from _on_searches(verdicts, suite, protocol, threat)
+    yield from _on_searches(verdicts, suite, setup.request.protocol, setup.request.threat)
+    if setup.is_blind:
+        yield Diagnostic(
+            "no-gradient",
+            f"The model gives no gradient and was searched by queries alone, {TOO_HIGH}. "
+            "Name a differentiable model like it as the surrogate (--surrogate, or surrogate= in Python).",
+        )
     yield from _on_accuracy(verdicts, probe.n_classes)
 
 
-def notes_on(verdicts: Verdicts, suite: Suite, has_surrogate: bool) -> Iterator[str]:
-    if has_surrogate:
+def notes_on(verdicts: Verdicts, setup: Setup) -> Iterator[str]:
+    if setup.request.surrogate is not None:
         yield "The searches followed the surrogate's gradients. Every verdict is the model's own."
-    for index, stage in enumerate(suite.stages):
+    for index, stage in enumerate(setup.suite.stages):
         if stage.is_own and index:
             broken = counted(int((verdicts.stage == index).sum()), "example")
             yield f"The attack {stage.name} broke {broken} that the attacks before it had left standing."

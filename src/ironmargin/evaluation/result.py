@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from html import escape
 from pathlib import Path
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ironmargin import __version__
 from ironmargin.errors import InputError
+from ironmargin.evaluation.setup import Setup
 from ironmargin.evaluation.verdicts import NO_STAGE, AdversarialInputs, Progress, Verdicts
 from ironmargin.formatting import percent
 from ironmargin.runs.directory import RunDirectory
@@ -44,17 +45,15 @@ class Evaluation(EvaluationRecord):
 
     @classmethod
     def of(
-        cls,
-        verdicts: Verdicts,
-        adversarial: Mapping[int, Tensor],
-        threat: Threat,
-        protocol: str,
-        seed: int,
-        budget: dict[str, Any],
-        class_names: list[str],
-        radii: Sequence[float],
+        cls, verdicts: Verdicts, adversarial: Mapping[int, Tensor], setup: Setup, seed: int, class_names: list[str]
     ) -> Self:
         """Count up the verdicts."""
+        threat, protocol, radii, budget = (
+            setup.request.threat,
+            setup.request.protocol,
+            setup.request.radii,
+            setup.suite.budget,
+        )
         count, correct, robust = len(verdicts.label), int(verdicts.correct.sum()), int(verdicts.robust.sum())
         classes, stages, survivors = _by_class(verdicts, class_names), [], correct
         for index, name in enumerate(budget):
@@ -164,10 +163,12 @@ class Evaluation(EvaluationRecord):
         return "\n".join(self._lines())
 
     def _repr_html_(self) -> str:
-        rows = [("<th>Attack</th>", "<th>Broke</th>", "<th>Standing</th>")]
-        rows += [tuple(f"<td>{escape(str(value))}</td>" for value in stage.values()) for stage in self["stages"]]  # type: ignore[misc]
         paragraphs = "".join(f"<p>{escape(line)}</p>" for line in (*self._lines(), *self.notes))
-        return f"<div>{paragraphs}<table>{''.join('<tr>' + ''.join(row) + '</tr>' for row in rows)}</table></div>"
+        rows = "".join(
+            f"<tr><th>{escape(stage['name'])}</th><td>{stage['broken']:,}</td><td>{stage['survivors']:,}</td></tr>"
+            for stage in self["stages"]
+        )
+        return f"<div>{paragraphs}<table><tr><th>Attack</th><th>Broke</th><th>Standing</th></tr>{rows}</table></div>"
 
 
 def _by_class(verdicts: Verdicts, names: list[str]) -> list[dict[str, Any]]:

@@ -1,0 +1,115 @@
+"""Choosing the attacks that suit a model and a threat. What cannot work is refused here, before anything is saved."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ironmargin.attacks.own import Attack
+from ironmargin.attacks.probe import EXAMPLES, Probe, probe_model
+from ironmargin.attacks.suites import Suite, black_box_suite, cell_stage, suite
+from ironmargin.attacks.target import Target
+from ironmargin.attacks.verifier import Verifier
+from ironmargin.errors import InputError, check_choice
+from ironmargin.evaluation import reference
+from ironmargin.evaluation.black_box import is_black_box, thresholds_of
+from ironmargin.evaluation.config import PROTOCOLS
+from ironmargin.evaluation.schedule import Meter
+from ironmargin.runs.runner import Runner
+from ironmargin.runtime.batch import Batch
+from ironmargin.runtime.borrow import seeded
+from ironmargin.runtime.guards import Model
+from ironmargin.settings import check_count
+from ironmargin.threats import Threat
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `evaluate` was asked for."""
+
+    threat: Threat
+    protocol: str
+    attacks: Sequence[Attack]
+    surrogate: Model | None
+    radii: tuple[float, ...]
+    batch_size: int | None
+
+    def __post_init__(self) -> None:
+        check_choice("protocol", self.protocol, PROTOCOLS)
+        if self.surrogate is not None and not callable(self.surrogate):
+            raise InputError(f"The surrogate must be a module or a function, not a {type(self.surrogate).__name__}.")
+        if self.protocol == "none" and not self.attacks:
+            raise InputError('The protocol "none" attacks nothing. Give an attack of your own, or choose fast.')
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size)
+        for radius in self.radii:
+            self.threat.with_eps(radius).check_radius()
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the first examples showed of the model, and how it is therefore attacked and asked."""
+
+    request: Request
+    probe: Probe
+    suite: Suite
+    meter: Meter
+    target: Target
+    verifier: Verifier
+    uses_gradients: bool
+    is_blind: bool  # whether queries must do, with nothing known of the model's insides
+
+
+def set_up(request: Request, model: Model, meter: Meter, runner: Runner) -> Setup:
+    """`meter` is the borrowed `model`."""
+    threat, protocol, first = request.threat, request.protocol, runner.first_examples()
+    threat.check(first.x)
+    wants_gradients = protocol != "none" and threat.can_project
+    uses_gradients = wants_gradients and (request.surrogate is not None or not is_black_box(model))
+    verifier, thresholds = Verifier(meter, request.batch_size or EXAMPLES), thresholds_of(model)
+    with seeded(runner.device, runner.seed) as generator:
+        _check_membership(threat, first, generator)
+        probe = runner.world.broadcast(probe_model(verifier, first, threat, uses_gradients=uses_gradients))
+        if wants_gradients and not uses_gradients:
+            chosen = black_box_suite(protocol, threat, first.x, thresholds)
+        elif protocol == "reference":
+            chosen = _reference(threat, runner.seed, probe, first)
+        else:
+            chosen = suite(protocol, threat, n_classes=probe.n_classes, random_model=probe.is_random)
+        if uses_gradients and thresholds is not None and protocol == "fast":  # trees with a surrogate
+            chosen = replace(chosen, stages=(*chosen.stages, cell_stage(thresholds)))
+        target = Target(
+            meter,
+            batch_size=request.batch_size or (reference.BATCH_SIZE if protocol == "reference" else None),
+            bfloat16=False if protocol == "reference" or request.surrogate is not None else None,
+            gradient_samples=chosen.gradient_samples,
+            model=model,
+        )
+        few = first[: verifier.batch_size]
+        target.prepare(few.x, few.extras)
+    meter.take_calls()  # the probe is not counted, since every resume repeats it
+    verifier.batch_size, verifier.passes = target.batch_size, chosen.gradient_samples
+    is_blind = wants_gradients and not uses_gradients and thresholds is None
+    return Setup(request, probe, chosen.followed_by(request.attacks), meter, target, verifier, uses_gradients, is_blind)
+
+
+def _check_membership(threat: Threat, batch: Batch, generator: torch.Generator) -> None:
+    """A test of membership that rejected the threat's own points would make any model look robust."""
+    name, points = type(threat).__name__, threat.sample(batch.x.clone(), generator=generator)
+    if not isinstance(points, torch.Tensor) or points.shape != batch.x.shape:
+        raise InputError(f"{name}.sample must return a tensor of its input's shape, {list(batch.x.shape)}.")
+    inside = threat.contains(batch.x, points)
+    if not isinstance(inside, torch.Tensor) or inside.dtype != torch.bool or inside.shape != batch.y.shape:
+        raise InputError(f"{name}.contains must return one bool for each example, as a tensor of shape [{len(batch)}].")
+    if not threat.is_ball and not inside.all():
+        raise InputError(
+            f"{name}.contains rejects points that {name}.sample made, so no attack could count. Make the two agree, "
+            "and allow for rounding, as torch.isclose does."
+        )
+
+
+def _reference(threat: Threat, seed: int, probe: Probe, first: Batch) -> Suite:
+    if first.extras:
+        raise InputError("The reference protocol cannot give a model further inputs. Use the autoattack protocol.")
+    reference.check_reference(threat, n_classes=probe.n_classes, input_shape=first.x.shape[1:])
+    return reference.reference_suite(threat, seed=seed, random_model=probe.is_random)
