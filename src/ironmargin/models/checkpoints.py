@@ -58,6 +58,8 @@ def weights_file(source: str | PathLike[str]) -> tuple[Path, str | None]:
     file, _, suffix = str(path).rpartition(":")
     if not path.exists() and Path(file).is_file():
         path, entry = Path(file), suffix
+    if (path / "config.json").is_file() and not RunDirectory.holds_run(path):
+        raise InputError(f"{path} is a Hugging Face model, which brings its own weights. Name it as the model instead.")
     if path.is_dir():
         path = RunDirectory.open(path).best
     return path, entry
