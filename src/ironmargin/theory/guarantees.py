@@ -113,7 +113,7 @@ def _standard(settings: dict[str, Any]) -> Guarantee:
 def _certified(settings: dict[str, Any], n_classes: int) -> Guarantee:
     """Lower bounds on the leads only raise a loss, so each form keeps the guarantee of the loss that it relaxes."""
     check_choice("form", settings["form"], ("interval", "smooth", "mtl-ibp"))
-    shared = {key: settings[key] for key in ("tau", "rho", "label_smoothing")} | {"scores": "logits"}
+    shared: dict[str, Any] = {"scores": "logits", **{key: settings[key] for key in ("tau", "rho", "label_smoothing")}}
     if settings["form"] == "smooth":
         found = guarantee("adv-comp-sum", n_classes=n_classes, nu=settings["nu"], squared=False, **shared)
     else:
