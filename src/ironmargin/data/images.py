@@ -45,8 +45,10 @@ def stored_shape(name: str, file: Path | bytes) -> Shape:
     """The shape of the upright image, from its header."""
     with _opened(name, file) as image:
         width, height = image.size
-        # The base method, because PNG's own decodes the pixels. Pillow reports a TIFF's size already turned.
-        if image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+        tags = Image.Image.getexif(image)  # the base method, because PNG's own decodes the pixels
+        if image.format == "TIFF":  # whose size only some versions of Pillow report already turned
+            width, height = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
+        if tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
             width, height = height, width
         return channels_of(image), height, width
 
