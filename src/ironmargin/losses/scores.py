@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ironmargin.errors import InputError, check_choice
 from ironmargin.losses.soft_labels import expected, takes_probabilities
-from ironmargin.losses.soft_labels import over_labels as over_labels
 from ironmargin.runtime.outputs import logits_of
 from ironmargin.runtime.tasks import refuse_multi_label
 

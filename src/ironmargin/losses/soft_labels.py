@@ -40,10 +40,20 @@ def over_labels(loss: Callable[..., Tensor], y: Tensor, *scores: Tensor) -> Tens
     """
     if not y.is_floating_point() or getattr(loss, "takes_probabilities", False):
         return loss(*scores, y)
+    weights, labels = occurring(y)
+    step = max(1, _SCORES_AT_ONCE // max(1, y.numel()))
+    if labels.shape[1] <= step:
+        return _weighted(loss, weights, labels, *scores)
+    # Each piece is computed again in the backward pass, so that only one is ever in memory.
+    pieces = zip(weights.split(step, 1), labels.split(step, 1), strict=True)
+    return sum((checkpoint(_weighted, loss, *piece, *scores, use_reentrant=False) for piece in pieces), y.new_zeros(()))
+
+
+def occurring(y: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights and labels, [B, K], that a loss must be worked out for, from probabilities [B, n]."""
     batch, n = y.shape
     if n <= _FEW_CLASSES or not batch or torch.compiler.is_compiling():
-        return _weighted(loss, y, torch.arange(n, device=y.device).expand(batch, n), *scores)
-
+        return y, torch.arange(n, device=y.device).expand(batch, n)
     count = max(1, int(y.count_nonzero(1).max()))
     if count * n >= _SLOW_SCORES_PER_EXAMPLE:
         warnings.warn(
@@ -54,12 +64,7 @@ def over_labels(loss: Callable[..., Tensor], y: Tensor, *scores: Tensor) -> Tens
             stacklevel=1,
         )
     weights, labels = y.topk(count, dim=1, sorted=False)
-    step = max(1, _SCORES_AT_ONCE // (batch * n))
-    if count <= step:
-        return _weighted(loss, weights, labels, *scores)
-    # Each piece is computed again in the backward pass, so that only one is ever in memory.
-    pieces = zip(weights.split(step, 1), labels.split(step, 1), strict=True)
-    return sum((checkpoint(_weighted, loss, *piece, *scores, use_reentrant=False) for piece in pieces), y.new_zeros(()))
+    return weights, labels
 
 
 def _weighted(loss: Callable[..., Tensor], weights: Tensor, labels: Tensor, *scores: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ironmargin.attacks.maximiser import RULES, PointLoss, maximise
 from ironmargin.errors import InputError, IronmarginWarning, check_choice
-from ironmargin.losses.scores import at_label, check_labels, margin, over_labels, smoothed
+from ironmargin.losses.scores import at_label, check_labels, margin, smoothed
+from ironmargin.losses.soft_labels import expected, over_labels, takes_probabilities
 from ironmargin.objectives.context import Context, Inputs, Pass, RunState, forward_pass, passes_of, unpack
 from ironmargin.runtime.guards import Model, attacking, owner_of, rewinding_randomness, side_pass, weight_dtype
 from ironmargin.settings import check_number
@@ -30,7 +31,7 @@ Kind = TypeVar("Kind", bound="Objective")
 def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
     """−log softmax_y for each example, for class indices or probabilities."""
     log_p = logits.log_softmax(1)
-    return -(log_p * y).sum(1) if y.is_floating_point() else -at_label(log_p, y).squeeze(1)
+    return -expected(y, log_p) if y.is_floating_point() else -at_label(log_p, y).squeeze(1)
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class Objective(ABC):
         """The loss at x: logits [B, n], y [B] → [B]."""
         raise NotImplementedError
 
+    @takes_probabilities
     def adversarial_loss(self, logits: Tensor, adversarial_logits: Tensor, y: Tensor) -> Tensor:
         """The term at x′, with its weight: two sets of logits [B, n], y [B] → [B]."""
         return logits.new_zeros(len(logits))
@@ -248,7 +250,7 @@ class Objective(ABC):
             if kind == "cross-entropy":
                 return cross_entropy(logits, labels)
             if kind == "margin":
-                return -over_labels(margin, labels, logits)
+                return -margin(logits, labels)
             return self._over_labels(hook, labels, clean.logits, logits)
 
         first, rest = ("cross-entropy", "term") if self.attack_maximises == "guided" else (self.attack_maximises,) * 2
@@ -297,6 +299,8 @@ class Objective(ABC):
 
     def _over_labels(self, name: str, y: Tensor, *logits: Tensor) -> Tensor:
         hook = getattr(self, name)
+        if hasattr(hook, "takes_probabilities"):
+            return self._checked(name, hook(*logits, y), len(y))
         return over_labels(lambda *given: self._checked(name, hook(*given), len(given[0])), y, *logits)
 
     def _checked(self, hook: str, values: Any, count: int) -> Tensor:
