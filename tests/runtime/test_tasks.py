@@ -34,6 +34,12 @@ def test_only_rows_of_integers_are_taken_for_token_ids():
         refuse_token_ids(x)
 
 
+def test_training_says_that_a_model_of_token_ids_is_not_supported(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Embedding(200, 4), torch.nn.Flatten(), torch.nn.Linear(24, 2))
+    with pytest.raises(InputError, match="Token IDs are not supported"):
+        im.train({"threat.eps": 0.1}, model=model, data=(torch.randint(200, (40, 6)), [0, 1] * 20), out=tmp_path)
+
+
 def test_training_balances_classes_at_72_to_28(tmp_path):
     x, y = torch.randn(100, 4), (torch.arange(100) < 28).long()
     settings = {"model": "linear", "threat.eps": 0.1, "training.epochs": 1, "evaluation.split": "none"}

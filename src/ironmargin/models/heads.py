@@ -12,6 +12,7 @@ from ironmargin.models.normalized import Normalized
 from ironmargin.runtime.devices import device_of
 from ironmargin.runtime.guards import attacking
 from ironmargin.runtime.outputs import logits_of
+from ironmargin.runtime.tasks import NO_TOKEN_IDS
 
 _WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -59,6 +60,8 @@ def probe(network: nn.Module, input_shape: Sequence[int]) -> Probe:
         except InputError:
             raise
         except Exception as error:
+            if "for embedding" in str(error):  # how PyTorch refuses floats as an nn.Embedding's indices
+                raise InputError(f"The model looks its inputs up in an embedding. {NO_TOKEN_IDS}") from error
             raise InputError(
                 f"The model fails on inputs of shape {list(input_shape)} ({type(error).__name__}: {error}). "
                 "Check that it was made for this data; --image-size resizes images."
