@@ -12,7 +12,7 @@ from ironmargin.objectives import OBJECTIVES
 from ironmargin.runtime.user_code import load
 from tests.compare.helpers import TINY, read
 from tests.training.helpers import assert_same_weights, quick
-from tests.training.test_own_objective import FLAGS
+from tests.training.test_own_objective import EXAMPLES, FLAGS
 
 # It has no projection, so it is searched by random draws.
 SOURCE = """
@@ -29,6 +29,8 @@ class Dim(im.Threat):
 
 open("ran", "w").close()
 """
+
+FOR_BALLS = ("certified", "gaussian-noise")  # each serves a proof that is about a ball
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +86,7 @@ def test_a_run_under_a_users_threat_needs_it_named_again(cli):
     assert "source file or its settings have changed" in cli("train", "--resume", "run", *named).err
 
 
-@pytest.mark.parametrize("name", [name for name in OBJECTIVES if name != "certified"])  # bounds need a norm ball
+@pytest.mark.parametrize("name", [name for name in OBJECTIVES if name not in FOR_BALLS])
 @pytest.mark.slow
 def test_any_objective_trains_under_it(name):
     threat, seen = load("my.py:Dim", "threat")(0.5), []
@@ -108,3 +110,20 @@ def test_a_comparison_under_it(cli):
     assert read(Path("study"))["setting"]["threat"] == "dim 0.5"
     assert cli("compare", "study").code == 2
     assert "0 to do" in cli("compare", "study", *named, "--dry-run").out
+
+
+def test_training_under_the_brightness_example_withstands_it(cli):
+    def robust_accuracy(objective):
+        threat = ["--threat", f"{EXAMPLES}/brightness.py:Brightness", "--eps", "0.6"]
+        short = ["--model", "mlp", "--epochs", 5, "--set", "validation.examples=0", "--set", "evaluation.split=none"]
+        assert cli("train", "--data", "digits", *short, *threat, "--objective", objective, "--out", objective).code == 0
+        result = cli("evaluate", objective, *threat[:2], "--limit", 100, "--protocol", "pgd40", "--json")
+        return json.loads(result.out)["robust_accuracy"]
+
+    assert robust_accuracy("pgd-at") > robust_accuracy("standard") + 0.3
+
+
+@pytest.mark.parametrize("name", FOR_BALLS)
+def test_an_objective_for_balls_refuses_it(name):
+    with pytest.raises(im.InputError, match="ball"):
+        quick("run", objective=name, threat=load("my.py:Dim", "threat")(0.5))
