@@ -37,8 +37,8 @@ def names():
     for module in map(import_module, MODULES):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            # Only `evaluate` makes an Evaluation, so its constructor is not part of the interface.
-            skipped = name == "Evaluation" or (isinstance(value, type) and issubclass(value, Exception))
+            # Users make neither results nor errors, so those constructors are not part of the interface.
+            skipped = name == "Evaluation" or (isinstance(value, type) and issubclass(value, Exception | dict))
             found[path] = _parameters(value) if callable(value) and not skipped else None
             for member in _members(value) if isinstance(value, type) else ():
                 method = getattr(value, member, None)
