@@ -1,6 +1,7 @@
 """Estimators and functions that give no gradient, against exact answers."""
 
 import json
+from itertools import product
 
 import joblib
 import numpy as np
@@ -41,6 +42,22 @@ def test_trees_are_within_two_points_of_the_exact_answer(model, threat):
     assert 20 < exact.sum() < 100 * result.clean_accuracy - 10
     assert result.robust.numpy()[exact].all() and result.robust.sum() <= exact.sum() + 2
     assert not result.warnings and set(result.broken_by) == {None, "clean", "cells"}
+
+
+@pytest.mark.slow
+def test_a_forest_of_four_classes_matches_trying_every_cell():
+    x, y = make_classification(400, 3, n_informative=3, n_redundant=0, n_classes=4, random_state=1)
+    x, eps = x.astype(np.float32), 0.2
+    model = RandomForestClassifier(8, max_depth=5, random_state=0).fit(x[60:], y[60:])
+    cuts = [np.concatenate([tree.tree_.threshold[tree.tree_.feature == j] for tree in model]) for j in range(3)]
+
+    def is_robust(point, label):
+        near = [[at - eps, *(own[abs(own - at) < eps] + 1e-6)] for at, own in zip(point, cuts, strict=True)]
+        return (model.predict(list(product(*near))) == label).all()
+
+    result = measured(model, im.Linf(eps, bounds=None), (x[:60], y[:60]), surrogate=torch.nn.Linear(3, 4))
+    assert result.robust.tolist() == list(map(is_robust, x[:60], y[:60]))
+    assert 0.2 < result.robust_accuracy < result.clean_accuracy - 0.1 and not result.may_be_too_high
 
 
 @pytest.mark.parametrize("library", ["sklearn", "xgboost", "lightgbm"])

@@ -97,19 +97,20 @@ def _jumps(x: Tensor, point: Tensor, restarts: Tensor, threat: Threat, threshold
     changed = (draws < share) | (draws == draws.amin(1, keepdim=True))
     fresh = (4 * uniform(count, size) - 2).clamp(-1, 1) * reach  # half of these are at an end
     flat, moved = rows(x), rows(point)
-    if math.isfinite(threat.p):
-        # The features share one budget, so a move may also be small, or give back what a feature has taken.
-        kind, scale = uniform(count, size), 0.05 ** uniform(count, 1)
-        fresh = torch.where(kind < 0.4, moved - flat + scale * fresh, scale * fresh).masked_fill(kind > 0.9, 0)
-    moved = _snapped(flat, torch.where(changed, flat + fresh, moved), thresholds)
-    if math.isfinite(threat.p):
-        # Shrinking all features would take each back over its threshold. The changed ones are paid for first.
-        order = (uniform(count, size) - changed.to(x.dtype)).argsort(1)
-        costs = ((moved - flat).abs() / reach).nan_to_num(0, 0).pow(threat.p).gather(1, order)
-        left = (_SPENT - (costs.cumsum(1) - costs)).clamp_min(0)
-        kept = torch.empty_like(flat).scatter(1, order, (left / costs).nan_to_num(1).clamp_max(1) ** (1 / threat.p))
-        moved = _snapped(flat, torch.where(kept < 1, flat + kept * (moved - flat), moved), thresholds)
-    moved = moved.view(x.shape)
+    if not math.isfinite(threat.p):
+        return threat.project(x, torch.where(changed, flat + fresh, moved).view(x.shape))
+
+    # The features share one budget, so a move may also be small, or give back what a feature has taken.
+    kind, scale = uniform(count, size), 0.05 ** uniform(count, 1)
+    fresh = torch.where(kind < 0.4, moved - flat + scale * fresh, scale * fresh).masked_fill(kind > 0.9, 0)
+    fresh = rows((flat + fresh).view(x.shape).clamp(*threat.limits(x)))
+    moved = _snapped(flat, torch.where(changed, fresh, moved), thresholds)
+    # Shrinking all features would take each back over its threshold. The changed ones are paid for first.
+    order = (uniform(count, size) - changed.to(x.dtype)).argsort(1)
+    costs = ((moved - flat).abs() / reach).nan_to_num(0, 0).pow(threat.p).gather(1, order)
+    left = (_SPENT - (costs.cumsum(1) - costs)).clamp_min(0)
+    kept = torch.empty_like(flat).scatter(1, order, (left / costs).nan_to_num(1).clamp_max(1) ** (1 / threat.p))
+    moved = _snapped(flat, torch.where(kept < 1, flat + kept * (moved - flat), moved), thresholds).view(x.shape)
     # Projecting rounds, and a point just past a threshold cannot bear that.
     if (outside := ~threat.contains(x, moved)).any():
         moved[outside] = threat.project(x[outside], moved[outside])

@@ -126,13 +126,13 @@ def black_box_suite(protocol: str, threat: Threat, x: Tensor, thresholds: Tensor
         budget = {"queries": SQUARE_QUERIES // share}
         stage = Stage("square", partial(search_square, queries=budget["queries"]), budget, uses_gradients=False)
     else:
-        stage = cell_stage(thresholds, cells.ROUNDS // share)
+        stage = _cells(thresholds, cells.ROUNDS // share)
     return Suite(
         (stage,), (f"The model gives no gradient, so the search {stage.name} ran in the protocol's place.",), 1
     )
 
 
-def cell_stage(thresholds: Tensor | None, rounds: int = cells.ROUNDS) -> Stage:
+def _cells(thresholds: Tensor | None, rounds: int) -> Stage:
     def attack(search: Search) -> None:
         model = search.target.forward  # in calls of the search's own size
         search.x_adv[:] = cells.cells(model, search.x, search.y, search.threat, thresholds=thresholds, rounds=rounds)

@@ -45,8 +45,10 @@ def diagnose(verdicts: Verdicts, setup: Setup) -> Iterator[Diagnostic]:
 
 
 def notes_on(verdicts: Verdicts, setup: Setup) -> Iterator[str]:
-    if setup.request.surrogate is not None:
+    if setup.request.surrogate is not None and setup.uses_gradients:
         yield "The searches followed the surrogate's gradients. Every verdict is the model's own."
+    elif setup.request.surrogate is not None:
+        yield "The surrogate was not used, since these searches take no gradients."
     for index, stage in enumerate(setup.suite.stages):
         if stage.is_own and index:
             broken = counted(int((verdicts.stage == index).sum()), "example")

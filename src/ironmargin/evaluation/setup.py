@@ -1,13 +1,13 @@
 """Choosing the attacks that suit a model and a threat. What cannot work is refused here, before anything is saved."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from ironmargin.attacks.own import Attack
 from ironmargin.attacks.probe import EXAMPLES, Probe, probe_model
-from ironmargin.attacks.suites import Suite, black_box_suite, cell_stage, suite
+from ironmargin.attacks.suites import Suite, black_box_suite, suite
 from ironmargin.attacks.target import Target
 from ironmargin.attacks.verifier import Verifier
 from ironmargin.errors import InputError, check_choice
@@ -21,6 +21,7 @@ from ironmargin.runtime.borrow import seeded
 from ironmargin.runtime.guards import Model
 from ironmargin.settings import check_count
 from ironmargin.threats import Threat
+from ironmargin.threats.lp import is_lp
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,10 @@ def set_up(request: Request, model: Model, meter: Meter, runner: Runner) -> Setu
     threat, protocol, first = request.threat, request.protocol, runner.first_examples()
     threat.check(first.x)
     wants_gradients = protocol != "none" and threat.can_project
-    uses_gradients = wants_gradients and (request.surrogate is not None or not is_black_box(model))
     verifier, thresholds = Verifier(meter, request.batch_size or EXAMPLES), thresholds_of(model)
+    knows_trees = thresholds is not None and is_lp(threat)  # a surrogate could then only mislead
+    is_guided = request.surrogate is not None and not (knows_trees and protocol in ("fast", "pgd40"))
+    uses_gradients = wants_gradients and (is_guided or not is_black_box(model))
     with seeded(runner.device, runner.seed) as generator:
         _check_membership(threat, first, generator)
         probe = runner.world.broadcast(probe_model(verifier, first, threat, uses_gradients=uses_gradients))
@@ -76,8 +79,6 @@ def set_up(request: Request, model: Model, meter: Meter, runner: Runner) -> Setu
             chosen = _reference(threat, runner.seed, probe, first)
         else:
             chosen = suite(protocol, threat, n_classes=probe.n_classes, random_model=probe.is_random)
-        if uses_gradients and thresholds is not None and protocol == "fast":  # trees with a surrogate
-            chosen = replace(chosen, stages=(*chosen.stages, cell_stage(thresholds)))
         target = Target(
             meter,
             batch_size=request.batch_size or (reference.BATCH_SIZE if protocol == "reference" else None),
@@ -89,7 +90,7 @@ def set_up(request: Request, model: Model, meter: Meter, runner: Runner) -> Setu
         target.prepare(few.x, few.extras)
     meter.take_calls()  # the probe is not counted, since every resume repeats it
     verifier.batch_size, verifier.passes = target.batch_size, chosen.gradient_samples
-    is_blind = wants_gradients and not uses_gradients and thresholds is None
+    is_blind = wants_gradients and not uses_gradients and not knows_trees
     return Setup(request, probe, chosen.followed_by(request.attacks), meter, target, verifier, uses_gradients, is_blind)
 
 
