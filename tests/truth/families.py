@@ -62,14 +62,24 @@ def linear(p, setting, *, classes, features=30, kind="plain", hide=None):
         bias = -0.5 * weight.sum(1) - 0.075 * weight.square().sum(1)
     y = (x @ weight.T + bias).argmax(1)
 
-    def truth(eps):
-        return torch.tensor(linear_margins(weight, x, y, bias=bias, eps=eps, p=p, **options) > 0)
-
     def model(z):
         return (z if hide is None else hide(z)) @ weight.T + bias
 
-    eps = _halfway(truth, 0.4 * features ** (0.5 / p) * (2 if p == 1 else 1))
-    return Case(model, x, y, im.Lp(eps, p=p, **options), truth(eps))
+    return Case(model, x, y, *_linear_truth(weight, bias, x, y, p, options))
+
+
+def _linear_truth(weight, bias, x, y, p, options):
+    """A threat whose radius is the median distance to a boundary if there were no bounds, and who withstands it."""
+    logits, scaled = x @ weight.T + bias, weight * (1 if options["scale"] is None else options["scale"])
+    slopes = torch.cdist(scaled[y], scaled, {math.inf: 1, 2: 2, 1: math.inf}[p], "donot_use_mm_for_euclid_dist")
+    distances = ((logits.gather(1, y[:, None]) - logits) / slopes).nan_to_num(math.inf)
+    eps, robust = float(distances.amin(1).quantile(0.5)), []
+    for row, label in enumerate(y):
+        near = torch.cat(
+            [label[None], distances[row].topk(max(1, int((distances[row] <= eps).sum())), largest=False)[1]]
+        )
+        robust.append(linear_margins(weight[near], x[row, None], [0], bias=bias[near], eps=eps, p=p, **options)[0] > 0)
+    return im.Lp(eps, p=p, **options), torch.tensor(np.array(robust))
 
 
 def detached(p, setting, *, share, how="features"):
@@ -171,14 +181,7 @@ def pieces(p, setting, *, count, features=12):
     y = torch.zeros(EXAMPLES, dtype=torch.long)
     planes = torch.cat([torch.zeros(1, features), weight]), torch.cat([torch.zeros(1), bias])
 
-    def truth(eps):
-        return torch.tensor(linear_margins(planes[0], x, y, bias=planes[1], eps=eps, p=p, **options) > 0)
-
-    def model(z):
-        return (z @ weight.T + bias).amax(1)
-
-    eps = _halfway(truth, 0.4 * features ** (0.5 / p))
-    return Case(model, x, y, im.Lp(eps, p=p, **options), truth(eps))
+    return Case(lambda z: (z @ weight.T + bias).amax(1), x, y, *_linear_truth(*planes, x, y, p, options))
 
 
 LINEAR = {

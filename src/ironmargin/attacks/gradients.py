@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ironmargin.attacks.scores import rivals
 from ironmargin.attacks.verifier import Verifier, margins
@@ -22,9 +23,21 @@ TOO_HIGH = "so the robust accuracy may be much too high"
 
 def gradient_faults(verifier: Verifier, batch: Batch, threat: Threat) -> Tensor:
     """SOUND, ZERO or NON_FINITE for each example's margin, [B]."""
-    gradient = verifier.gradient(batch)[1].masked_fill_(threat.unit(batch.x) == 0, 0)
-    size = rows(gradient).abs_().amax(1)
+    size = _largest_gradient(verifier, batch, threat)
+    if (flat := size == 0).any():
+        # Two classes of a sparse model may both be constant. It is blind only if no other class has a gradient.
+        def mixed(*inputs: Tensor) -> Tensor:
+            logits = verifier.forward(*inputs).nan_to_num(0, 0, 0)
+            weights = torch.arange(logits.shape[1], device=logits.device).sin()
+            return pad((logits * (weights - weights.mean())).sum(1, keepdim=True), (0, 1))
+
+        others = Batch(batch.x, torch.zeros_like(batch.y), batch.extras)[flat]
+        size[flat] = _largest_gradient(Verifier(mixed, verifier.batch_size), others, threat).nan_to_num(0)
     return torch.where(size.isfinite(), torch.where(size > 0, SOUND, ZERO), NON_FINITE)
+
+
+def _largest_gradient(verifier: Verifier, batch: Batch, threat: Threat) -> Tensor:
+    return rows(verifier.gradient(batch)[1].masked_fill_(threat.unit(batch.x) == 0, 0)).abs_().amax(1)
 
 
 def is_incomplete(verifier: Verifier, batch: Batch, threat: Threat, generator: torch.Generator) -> Tensor:

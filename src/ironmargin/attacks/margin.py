@@ -16,7 +16,7 @@ from torch import Tensor
 from ironmargin.attacks.classes import HIGHEST, classes_within_reach
 from ironmargin.attacks.scores import targeted_lead
 from ironmargin.attacks.search import Block, Search
-from ironmargin.attacks.sweep import best_of_draws, sweep
+from ironmargin.attacks.sweep import best_of_draws, from_afar, sweep
 from ironmargin.threats.geometry import TINY
 from ironmargin.threats.lp import is_lp
 
@@ -36,7 +36,7 @@ ALWAYS_TRIED = 3  # the highest-scoring classes get their first steps whatever t
 HOPELESS = 0.75  # any other stops if a linear model would leave this share of the gap
 
 FEW_FEATURES, VERY_FEW_FEATURES = 256, 16  # up to these, every class is swept, and random draws cover the set
-COARSE_LEVELS, FINE_LEVELS, DRAWS = 4, 16, 128
+COARSE_LEVELS, FINE_LEVELS, FAR_STARTS, DRAWS = 4, 16, 6, 128
 BETTER = 0.05  # a global start beats the local search if it closes this much more of the clean gap
 POLISH_STEPS, POLISH_SIZE = 20, 0.125
 
@@ -45,6 +45,7 @@ BUDGET = {
     "rounds": [each._asdict() for each in ROUNDS],
     "targets": "all within reach",
     "sweep_levels": [COARSE_LEVELS, FINE_LEVELS],
+    "far_starts": FAR_STARTS,
     "draws": DRAWS,
 }
 
@@ -114,12 +115,15 @@ def _search_globally(gaps: Gaps) -> None:
     polish = partial(_descend, steps=POLISH_STEPS, size=POLISH_SIZE, jump=False, gaps=gaps)
     if is_lp(threat):
         gaps.run(gaps.closest(HIGHEST if features <= FEW_FEATURES else 1), look, partial(sweep, levels=COARSE_LEVELS))
+    if is_lp(threat) and features <= FEW_FEATURES:
+        gaps.run(gaps.closest(ALWAYS_TRIED), look, from_afar, FAR_STARTS)
     if features <= VERY_FEW_FEATURES or not is_lp(threat):
         gaps.run(gaps.closest(HIGHEST), polish, partial(best_of_draws, draws=DRAWS))
     rugged = (gaps.share < (local - BETTER).clamp_max(HOPELESS)).any(1, keepdim=True)
     if is_lp(threat):
         gaps.run(rugged & gaps.closest(HIGHEST), polish, partial(sweep, levels=FINE_LEVELS))
         gaps.run(rugged & gaps.closest(HIGHEST, ROUNDS[1].share), polish, partial(sweep, levels=4 * FINE_LEVELS))
+        gaps.run(rugged & gaps.closest(ALWAYS_TRIED), partial(_descend, steps=2), from_afar, 8 * FAR_STARTS)
 
 
 def _random_start(block: Block) -> None:

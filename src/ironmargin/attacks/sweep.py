@@ -65,6 +65,20 @@ def _knapsack(gains: Tensor, costs: Tensor) -> Tensor:
     return chosen
 
 
+def from_afar(block: Block) -> None:
+    """Put the block at the best point for the gradient at a random place outside the ball.
+
+    A steep part of the model may lie so low that no random point of the ball wakes it, though the best point would.
+    A random move that is √D times as long has about the effect of the best one.
+    """
+    ball, features = block.region, block.offset.shape[1]
+    assert isinstance(ball, Ball)
+    size = ball.eps * features ** max(0.5 - 1 / ball.threat.p, 0)
+    block.offset = ball.signs(block.search.generator).mul_(size).clamp_(ball.down, ball.up)
+    block.read(targeted_lead)
+    block.offset = ball.extreme(block.grad)
+
+
 def best_of_draws(block: Block, *, draws: int) -> None:
     """Put the block at the best of random points, half of them on the set's edge."""
     region, generator = block.region, block.search.generator
