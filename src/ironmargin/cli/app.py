@@ -15,6 +15,7 @@ from ironmargin.runtime.console import print_in_any_encoding, say, warn
 COMMANDS = [
     "train",
     "evaluate",
+    "certify",
     "compare",
     "report",
     "predict",

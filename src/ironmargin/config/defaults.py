@@ -80,6 +80,8 @@ def declared_defaults(config: Config, kind: type[Objective]) -> Config:
     missing = {key: value for key, value in kind.trainer_defaults.items() if given.get(key) in (None, "auto")}
     if given.get("model.weights"):
         missing.pop("model.spec", None)  # the checkpoint says which model it is
+    if "training.optimizer" in kind.trainer_defaults and "training.optimizer" not in missing:
+        missing.pop("training.lr", None)  # a rate suits only the optimiser that it was chosen for
     return parse_config(nested(given | missing)) if missing else config
 
 

@@ -32,6 +32,8 @@ class EvaluationConfig(Settings):
     sample: int | None = Field(default=None, ge=1)
     radii: Literal["auto"] | tuple[float, ...] = "auto"
     batch_size: int | None = Field(default=None, ge=1)
+    certify: bool = False
+    certify_seconds: float = Field(default=5.0, ge=0, allow_inf_nan=False)
 
     @field_validator("protocol")
     @classmethod

@@ -14,7 +14,7 @@ from ironmargin.errors import check_choice
 from ironmargin.losses.auxiliaries import EXPONENT_CAP
 from ironmargin.losses.comp_sums import each_comp_sum
 from ironmargin.losses.scores import differences, is_label
-from ironmargin.losses.soft_labels import over_labels
+from ironmargin.losses.soft_labels import occurring, over_labels, takes_probabilities
 from ironmargin.objectives.base import Objective, Terms
 from ironmargin.objectives.context import Inputs, forward_pass, unpack
 from ironmargin.runtime.guards import Model, weight_dtype
@@ -57,13 +57,19 @@ class Certified(Objective):
     tau: float = 1.0
     rho: float = 1.0
     nu: float = 0.1
-    alpha: float = 0.1
+    alpha: float = 0.3
 
     uses_clean_logits = False
     trainer_defaults: ClassVar[Mapping[str, Any]] = {
         "model.spec": "provable",
+        "objective.form": "mtl-ibp",  # splitting makes up for its looser intervals, and it is the more accurate
+        "objective.attack_steps": 1,
+        "training.optimizer": "adamw",
+        "training.lr": 0.01,
         "training.radius_ramp": 0.5,
         "training.overfitting_guard": False,  # it would take the gap between bounds and attacks for overfitting
+        "validation.select": "last",  # an attack would favour early weights, which cannot be proved yet
+        "evaluation.certify": True,
     }
     _theory_name = "certified"
 
@@ -79,6 +85,7 @@ class Certified(Objective):
     def _comp_sum(self, logits: Tensor, y: Tensor) -> Tensor:
         return each_comp_sum(logits / self.rho, y, tau=self.tau, exponent_cap=EXPONENT_CAP)
 
+    @takes_probabilities
     def clean_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         return self._comp_sum(logits, y) if self.form == "smooth" else logits.new_zeros(len(logits))
 
@@ -125,9 +132,11 @@ class Certified(Objective):
             likeliest = y.argmax(1) if y.is_floating_point() else y
             worst = worst_logits(likeliest)
             if y.is_floating_point():  # each label has its own worst case
-                each = [torch.full_like(likeliest, label) for label in range(network.n_classes)]
-                losses = torch.stack([self.adversarial_loss(logits, worst_logits(label), label) for label in each], 1)
-                adversarial = (losses * y).sum(1)
+                weights, labels = occurring(y)
+                losses = torch.stack(
+                    [self.adversarial_loss(logits, worst_logits(label), label) for label in labels.T], 1
+                )
+                adversarial = (losses * weights).sum(1)
             else:
                 adversarial = self.adversarial_loss(logits, worst, y)
             return Terms(over_labels(self.clean_loss, y, logits), adversarial, logits, worst)

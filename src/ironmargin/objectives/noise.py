@@ -38,6 +38,7 @@ class GaussianNoise(Objective):
     uses_clean_logits = False
     trainer_defaults: ClassVar[Mapping[str, Any]] = {
         "threat.norm": "l2",
+        "objective.attack_steps": 0,
         "training.overfitting_guard": False,
         "validation.select": "last",  # an attack on the network says nothing of the smoothed classifier
     }

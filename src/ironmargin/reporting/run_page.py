@@ -11,7 +11,7 @@ from ironmargin.reporting import charts
 from ironmargin.reporting.examples import read_examples
 from ironmargin.reporting.page import render
 from ironmargin.runs.directory import Manifest, RunDirectory
-from ironmargin.runs.results import EvaluationRecord
+from ironmargin.runs.results import EvaluationRecord, Result
 from ironmargin.runs.yaml_files import dump_yaml
 from ironmargin.runtime.user_code import names_code
 from ironmargin.threats import threat_from_dict
@@ -68,6 +68,7 @@ def run_page(directory: RunDirectory) -> str:
         "held_out": manifest.split.get("held_out", 0),
         "accuracy_chart": charts.svg_address(charts.accuracy_curves, epochs) if epochs else None,
         "loss_chart": charts.svg_address(charts.loss_curves, epochs) if epochs else None,
+        "proofs": list(_proofs(directory, found)),
         "changes": manifest.changes,
         "config": dump_yaml(config),
         "path": shlex.quote(str(directory.path)),
@@ -86,6 +87,13 @@ def run_page(directory: RunDirectory) -> str:
         command=_repeating_command(directory, config),
         **_evaluation_values(evaluation, lead),
     )
+
+
+def _proofs(directory: RunDirectory, others: Mapping[Path, Record]) -> Iterator[tuple[str, Record]]:
+    """What `certify` and `evaluate --certify` found, by folder, apart from the leading evaluation's proof."""
+    for path in sorted(directory.evaluations.glob("*/*certification.json")):
+        yield path.parent.name, Result.load(path)
+    yield from ((folder.name, other["certification"]) for folder, other in others.items() if "certification" in other)
 
 
 def _data_name(evaluation: Record | None) -> str:

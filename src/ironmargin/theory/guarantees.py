@@ -24,7 +24,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "sup-margin": _SUPREMUM,
     "mart": {"beta": 5.0},
     "score": {"beta": 4.0},
-    "certified": {"form": "interval", "tau": 1.0, "rho": 1.0, "nu": 0.1, "alpha": 0.1},
+    "certified": {"form": "interval", "tau": 1.0, "rho": 1.0, "nu": 0.1, "alpha": 0.3},
     "gaussian-noise": {"sigma": None},
     "standard": {"tau": 1.0},
 }

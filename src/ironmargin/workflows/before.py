@@ -30,7 +30,7 @@ def score_start(plan: Plan, directory: RunDirectory, world: World, progress: boo
         plan.data,
         split,
         plan.threat,
-        config.model_copy(update={"radii": ()}),
+        config.model_copy(update={"radii": (), "certify": False}),
         seed=plan.config.seed,
         out=directory.starting_evaluation,
         world=world,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ironmargin.attacks.own import Attack
 from ironmargin.attacks.suites import suite
 from ironmargin.attacks.verifier import Verifier
+from ironmargin.bounds.region import check_threat
 from ironmargin.data import Data, Split
 from ironmargin.data.labels import listed
 from ironmargin.errors import InputError
@@ -21,6 +22,7 @@ from ironmargin.evaluation.reference import check_reference
 from ironmargin.reporting.tables import as_csv
 from ironmargin.runs.files import locked, write_tensors, write_text
 from ironmargin.runs.journal import Journal, OtherWorkError
+from ironmargin.runs.results import Result
 from ironmargin.runtime.batch import Batch
 from ironmargin.runtime.borrow import borrowed, seeded
 from ironmargin.runtime.devices import device_of
@@ -29,6 +31,7 @@ from ironmargin.runtime.world import World
 from ironmargin.settings import format_radius, parse_number
 from ironmargin.threats import Threat
 from ironmargin.threats.lp import is_lp
+from ironmargin.workflows.proofs import add_proof, obstacle_to_proof
 
 SHOWN_EXAMPLES = 16
 CURVE_PROTOCOL = "pgd40"  # fast spends most on near misses, and on a curve every example has one
@@ -47,6 +50,8 @@ def check_protocol(config: EvaluationConfig, threat: Threat, data: Data, attacks
         check_reference(threat, n_classes=len(data.class_names), input_shape=data.input_shape)
     else:
         suite(config.protocol, threat, n_classes=len(data.class_names))
+    if config.certify:
+        check_threat(threat)
     for radius in () if config.radii == "auto" else config.radii:
         threat.with_eps(radius).check_radius()
 
@@ -77,6 +82,7 @@ def evaluate_split(
     world = world or World()
     rows = chosen_rows(len(split), config.limit, config.sample, seed)
     chosen = split.subset(rows)
+    obstacle = obstacle_to_proof(model, chosen, threat, world) if config.certify else None
     measure = partial(
         evaluate,
         model,
@@ -108,27 +114,16 @@ def evaluate_split(
     if apart and radii:
         few = chosen.subset(chosen_rows(len(chosen), None, curve_size, seed))
         result["curve"] = measure(few, protocol=CURVE_PROTOCOL, radii=radii)["curve"]
-    if missing := _missing_classes(split, chosen, data, config):
-        result.warn("missing-classes", missing)
-    if config.split == "test" and (overlap := data.overlap_warning()):
-        result.warn("trained-on", overlap)
-    for warning in data.warnings:
-        result.warn("data", warning)
+    if obstacle:
+        result.warn("too-large-to-certify", obstacle)
+    elif config.certify:
+        add_proof(result, model, chosen, rows, seconds=config.certify_seconds, out=out, world=world, progress=progress)
+    add_data(result, data, split, chosen, config)
     result |= {
         "model": {
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
             "sha256": weights_digest(model),
             **(about_model or {}),
-        },
-        "data": {
-            "name": data.name,
-            "split": config.split,
-            "size": len(split),
-            "selection": "all" if len(rows) == len(split) else "first" if config.limit else "sample",
-            "kind": data.kind,
-            "input_shape": list(data.input_shape),
-            "preprocessing": data.preprocessing,
-            "notes": list(data.notes),
         },
         "command": [
             "ironmargin",
@@ -140,6 +135,26 @@ def evaluate_split(
     if out is not None:
         world.on_writer(lambda: _store(out, result, rows, chosen, model))
     return result
+
+
+def add_data(result: Result, data: Data, split: Split, chosen: Split, config: EvaluationConfig) -> None:
+    """Record which examples were measured, and warn of whatever makes them a poor guide."""
+    if missing := _missing_classes(split, chosen, data, config):
+        result.warn("missing-classes", missing)
+    if config.split == "test" and (overlap := data.overlap_warning()):
+        result.warn("trained-on", overlap)
+    for warning in data.warnings:
+        result.warn("data", warning)
+    result["data"] = {
+        "name": data.name,
+        "split": config.split,
+        "size": len(split),
+        "selection": "all" if len(chosen) == len(split) else "first" if config.limit else "sample",
+        "kind": data.kind,
+        "input_shape": list(data.input_shape),
+        "preprocessing": data.preprocessing,
+        "notes": list(data.notes),
+    }
 
 
 def chosen_rows(size: int, limit: int | None, sample: int | None, seed: int) -> Tensor:
@@ -187,7 +202,10 @@ def _options(threat: Threat, config: EvaluationConfig, seed: int, *, has_size: b
         "--batch-size": config.batch_size,
         "--seed": seed,
     }
-    return [str(part) for option in options.items() if option[1] is not None for part in option]
+    given = [str(part) for option in options.items() if option[1] is not None for part in option]
+    if config.certify:
+        given += ["--certify", "--set", f"evaluation.certify_seconds={config.certify_seconds:g}"]
+    return given
 
 
 def _store(out: Path, result: Evaluation, rows: Tensor, chosen: Split, model: nn.Module) -> None:

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ironmargin.attacks.own import Attack, name_of
+from ironmargin.attacks.own import name_of
 from ironmargin.evaluation import Evaluation
 from ironmargin.runs.journal import Journal
 from ironmargin.runtime import user_code
@@ -42,7 +42,8 @@ def evaluate_saved(
         subject = open_subject(target, request)
         check_protocol(request.evaluation, subject.threat, subject.data, own)
         guide = None if surrogate is None else open_surrogate(surrogate, subject)
-        out = out or world.broadcast(_usual_folder(subject, own if guide is None else [*own, guide]))
+        code = own if guide is None else [*own, guide]
+        out = out or world.broadcast(usual_folder(subject, request.evaluation.protocol, code))
         if world.is_writer:
             _introduce([*subject.data.notes, *subject.notes], out, request.evaluation.protocol)
         result = evaluate_split(
@@ -64,7 +65,7 @@ def evaluate_saved(
     return (result, out) if world.is_writer else None
 
 
-def _usual_folder(subject: Subject, code: Sequence[Attack]) -> Path | None:
+def usual_folder(subject: Subject, name: str, details: Sequence[object]) -> Path | None:
     """A name that the same question gets again, so that repeating a command resumes it."""
     if subject.run is None or not os.access(subject.run.directory.path, os.W_OK):
         return None
@@ -74,12 +75,12 @@ def _usual_folder(subject: Subject, code: Sequence[Attack]) -> Path | None:
         [digest([chunk]) for chunk in subject.split.chunks()],
         digest([subject.split.labels]),
         threat.to_dict(),
-        config.model_dump(exclude={"batch_size"}),
+        config.model_dump(exclude={"batch_size", "certify", "certify_seconds"}),
         subject.request.seed,
-        *as_json(code),
+        *as_json(details),
     ]
     short = hashlib.sha256(repr(question).encode()).hexdigest()[:8]
-    return subject.run.directory.evaluations / f"{config.protocol}-{threat.name}-{threat.eps:.3g}-{short}"
+    return subject.run.directory.evaluations / f"{name}-{threat.name}-{threat.eps:.3g}-{short}"
 
 
 def _introduce(notes: Sequence[str], out: Path | None, protocol: str) -> None:

@@ -27,3 +27,5 @@ validation:
   examples: 1024
   every: 6
   select: last
+evaluation:
+  certify_seconds: 0  # CROWN leaves little open here, and splitting that would take longer than training

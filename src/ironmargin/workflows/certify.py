@@ -1,0 +1,81 @@
+"""`ironmargin certify`: proving a run or anyone's model robust, in a folder that the same command resumes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ironmargin.bounds.region import check_threat
+from ironmargin.certification import Proof, Smoothed, SmoothedProof, certify
+from ironmargin.certification.certifier import METHODS
+from ironmargin.errors import InputError, check_choice
+from ironmargin.runs.journal import Journal
+from ironmargin.runtime.console import say
+from ironmargin.runtime.world import World
+from ironmargin.workflows.evaluate import add_data, chosen_rows
+from ironmargin.workflows.evaluate_saved import usual_folder
+from ironmargin.workflows.proofs import write_verdicts
+from ironmargin.workflows.subject import Subject, open_subject, parse_request
+
+_SMOOTHING_OPTIONS = ("sigma", "alpha", "draws")
+
+
+def certify_saved(
+    target: str,
+    settings: Mapping[str, Any],
+    *,
+    method: str,
+    options: Mapping[str, Any],
+    vnnlib: Path | None = None,
+    out: Path | None = None,
+) -> tuple[Proof | SmoothedProof, Path | None] | None:
+    """Certify whatever `open_subject` opens. `settings` has dotted keys, and `options` are those of the method.
+
+    Gives the result and the folder that holds it, or None in the processes that do not write.
+    """
+    check_choice("method", method, METHODS)
+    smoothing, options = method == "smoothing", dict(options)
+    if wrong := [name for name in options if (name in _SMOOTHING_OPTIONS) != smoothing]:
+        raise InputError(f"--{wrong[0]} is {'not ' if smoothing else ''}for --method smoothing. Change one of them.")
+    request = parse_request(settings)
+    config = request.evaluation
+    with World.join(request.device) as world:
+        subject = open_subject(target, request)
+        question = [method, sorted(options.items())]
+        out = out or world.broadcast(usual_folder(subject, f"certify-{method}", question))
+        if world.is_writer:
+            for note in (*subject.data.notes, *subject.notes):
+                say(note)
+            if out is not None and Journal(out).has_begun:
+                say(f"Found earlier work in {out}.")
+
+        rows = chosen_rows(len(subject.split), config.limit, config.sample, request.seed)
+        examples, model = subject.split.subset(rows), subject.model.to(world.device)
+        proof = certify(
+            _smoothed(subject, options) if smoothing else model,
+            examples,
+            subject.threat,
+            method=method,
+            vnnlib=vnnlib,
+            seed=request.seed,
+            out=out,
+            batch_size=config.batch_size,
+            world=world,
+            **{name: value for name, value in options.items() if name in ("seconds", "draws")},
+        )
+        proof["model"] = subject.about
+        add_data(proof, subject.data, subject.split, examples, config)
+        if out is not None and world.is_writer:
+            write_verdicts(out, proof, examples, rows)
+            proof.save(Journal(out, proof.KIND).result)
+    return (proof, out) if world.is_writer else None
+
+
+def _smoothed(subject: Subject, options: Mapping[str, Any]) -> Smoothed:
+    sigma = options.get("sigma", subject.run.config["objective"].get("sigma") if subject.run else None)
+    if sigma is None:
+        raise InputError(
+            "Give the deviation of the noise that the model was trained with, as --sigma. To train such a model, use "
+            "--objective gaussian-noise."
+        )
+    alpha, size = options.get("alpha", Smoothed.alpha), subject.request.evaluation.batch_size
+    return Smoothed(subject.model, sigma, alpha=alpha, scale=check_threat(subject.threat).scale, batch_size=size)
