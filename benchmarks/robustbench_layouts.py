@@ -63,11 +63,17 @@ def main() -> None:
     parser.add_argument("--out", type=Path)
     options = parser.parse_args()
     torch.manual_seed(0)
-    verdicts = {}
+    verdicts, by_network = {}, {}  # many entries are one network with other weights
     with TemporaryDirectory() as folder:
         for name, entry in model_zoo(options.checkout).items():
-            is_built = not name.startswith(NOT_BUILT)
-            verdicts[name] = verdict(name, entry["model"](), Path(folder)) if is_built else "not built"
+            if name.startswith(NOT_BUILT):
+                verdicts[name] = "not built"
+            else:
+                with torch.device("meta"):
+                    network = repr(entry["model"]())
+                if network not in by_network:
+                    by_network[network] = verdict(name, entry["model"](), Path(folder))
+                verdicts[name] = by_network[network]
             print(f"{name:45}{verdicts[name]}", flush=True)
     print(dict(Counter(verdicts.values())))
     if options.out:
