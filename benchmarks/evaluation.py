@@ -77,11 +77,16 @@ class Bench:
         return partial(run_reference, norm=self.row.norm, eps=eps or self.row.threat.eps, only=only)
 
     def timed(self) -> dict[str, Any]:
-        """The whole protocols, through `im.evaluate` with its checks."""
-        protocols = ("fast",) if self.row in TRAINED else ("fast", "autoattack")
-        found = {name: self.measure(name, self.row.examples, partial(self.protocol, name)) for name in protocols}
+        return self.beside_the_reference("autoattack")
+
+    def fast(self) -> dict[str, Any]:
+        return self.beside_the_reference("fast")
+
+    def beside_the_reference(self, protocol: str) -> dict[str, Any]:
+        """A whole protocol, through `im.evaluate` with its checks."""
+        found = {protocol: self.measure(protocol, self.row.examples, partial(self.protocol, protocol))}
         found["reference"] = self.measure("reference", self.row.examples, self.peer())
-        return {"examples": self.row.examples, "clean": found["fast"]["clean"]} | {
+        return {"examples": self.row.examples, "clean": found[protocol]["clean"]} | {
             name: {key: each[key] for key in ("standing", "seconds")} for name, each in found.items()
         }
 
@@ -123,8 +128,8 @@ def pooled(results: dict[str, Any]) -> dict[str, Any]:
         return found if all(found) else []
 
     totals: dict[str, Any] = {}
-    for protocol, rows in (("autoattack", PUBLISHED), ("fast", PUBLISHED + TRAINED)):
-        if timed := parts(rows, "timed"):
+    for protocol, part, rows in (("autoattack", "timed", PUBLISHED), ("fast", "fast", PUBLISHED + TRAINED)):
+        if timed := parts(rows, part):
             ours, theirs = (sum(each[name]["seconds"] for each in timed) for name in (protocol, "reference"))
             totals[protocol] = {
                 "examples": sum(each["examples"] for each in timed),

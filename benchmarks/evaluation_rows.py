@@ -52,7 +52,7 @@ class Row:
         return model.eval(), data.test.inputs(slice(count)), data.test.labels[:count]
 
 
-EVERY_PART = ("timed", "alone", "distance")
+EVERY_PART = ("timed", "fast", "alone", "distance")
 PUBLISHED = (
     Row("resnet2b", "linf", "2/255", 500, 250, EVERY_PART),
     Row("resnet4b", "linf", "2/255", 200, 100, EVERY_PART),
@@ -61,14 +61,14 @@ PUBLISHED = (
     Row("mnist_small", "linf", "0.1", 300, 150, (*EVERY_PART, "whole")),
 )
 SPARSE = Row("resnet2b", "l1", "4", 100, 60, EVERY_PART)
-WIDE = Row("wrn", "linf", "1/255", 28, 0, ("timed",))
+WIDE = Row("wrn", "linf", "1/255", 28, 0, ("timed", "fast"))
 TRAINED = (
-    Row("cnn", "linf", "8/255", 120, 0, ("timed",)),
-    Row("digits", "linf", "0.2", 100, 0, ("timed",)),
+    Row("cnn", "linf", "8/255", 120, 0, ("fast",)),
+    Row("digits", "linf", "0.2", 100, 0, ("fast",)),
 )
 # Models trained against ℓ∞, whose gradients mislead under other norms.
 MISLEADING = (
-    Row("lenet", "l2", "1", 25, 0, ("timed",)),
-    Row("mnist_small", "l1", "5", 50, 0, ("timed",)),
+    Row("lenet", "l2", "1", 25, 0, ("timed", "fast")),
+    Row("mnist_small", "l1", "5", 50, 0, ("timed", "fast")),
 )
 ROWS = {row.name: row for row in (*PUBLISHED, SPARSE, WIDE, *TRAINED, *MISLEADING)}
