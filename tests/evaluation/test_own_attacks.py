@@ -179,7 +179,7 @@ def test_a_test_of_membership_that_cannot_work_is_refused(contains, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"protocol": "none", "attacks": [exact]}, {"protocol": "pgd40", "batch_size": 7}], ids=str
+    "options", [{}, {"protocol": "none", "attacks": [exact]}, {"protocol": "pgd40", "batch_size": 7}]
 )
 @pytest.mark.parametrize("form", [tuple, lambda parts: DataLoader(TensorDataset(*parts), batch_size=9)])
 def test_further_inputs_travel_with_their_example(form, options):
