@@ -133,6 +133,8 @@ def test_our_own_export_scores_as_its_run_does(cli, tmp_path, spec):
     run = im.train(settings | quick, out=tmp_path / "run", progress=False, report=False)
     assert cli("export", run.path, "--out", tmp_path / "model.onnx").code == 0
     options = ("--data", "digits", "--eps", 0.01, "--limit", 100, "--protocol", "pgd40", "--json")
-    ours, exported = (json.loads(cli("evaluate", path, *options).out) for path in (run.path, tmp_path / "model.onnx"))
+    done = [cli("evaluate", path, *options) for path in (run.path, tmp_path / "model.onnx")]
+    assert not any(each.code for each in done), [each.err for each in done]
+    ours, exported = (json.loads(each.out) for each in done)
     assert 0 < ours["robust_accuracy"] < ours["clean_accuracy"] == exported["clean_accuracy"]
     assert exported["robust_accuracy"] == pytest.approx(ours["robust_accuracy"], abs=0.0101)
