@@ -25,6 +25,7 @@ def test_the_report_shows_both(first, tmp_path):
     assert f"{first.evaluation['robust_accuracy']:.1%}" in row
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_them_only_while_it_measures_the_same(first, tmp_path):
     def stop(epoch):
         raise RuntimeError("stopped")

@@ -80,6 +80,7 @@ def test_each_librarys_thresholds_give_the_exact_answer_for_stumps(library):
     assert measured(model, data=(x, y)).robust.tolist() == (model.predict(worst) == y).tolist()
 
 
+@pytest.mark.slow
 def test_other_estimators_and_functions_are_searched_too_and_name_the_surrogate():
     model = LogisticRegression().fit(*TRAIN)
     exact = (model.decision_function(X) * (2 * Y - 1) > LINF.eps * np.abs(model.coef_).sum()).tolist()
