@@ -135,3 +135,20 @@ def test_a_module_inside_a_function_is_attacked_in_eval_mode_and_left_untouched(
     with warnings.catch_warnings(action="error"):
         measure(wrap(network), x, torch.arange(20) % 2, im.Linf(0.01))
     assert not network[1].running_mean.any() and all(module.training for module in network.modules())
+
+
+def test_distance_on_large_features_gives_no_false_warning():
+    model, x, y = linear_problem(examples=16)
+    with warnings.catch_warnings(action="error"):
+        large = distance(lambda z: model(z / 1e5), x * 1e5, y, im.Linf(0, bounds=None), steps=5)
+    torch.testing.assert_close(large / 1e5, distance(model, x, y, im.Linf(0, bounds=None), steps=5), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("attack", EVERY_ATTACK)
+def test_further_inputs_travel_with_their_example(attack):
+    model, x, y = linear_problem(examples=40)
+    shift, threat = torch.rand(40, 20), im.Linf(0.05, bounds=None)
+    given = attack(lambda z, shift: model(z - shift), (x + shift, shift), y, threat)
+    torch.testing.assert_close(
+        given - shift if given.ndim == 2 else given, attack(model, x, y, threat), atol=1e-3, rtol=0
+    )

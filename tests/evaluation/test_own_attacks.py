@@ -123,6 +123,28 @@ def test_an_attack_resumes_and_another_is_refused(tmp_path, monkeypatch):
             evaluate(attacks=other)
 
 
+@pytest.mark.parametrize("wrap", [lambda other: other, lambda other: [other], lambda other: other[1].weight])
+def test_what_an_attack_has_captured_is_part_of_it(tmp_path, wrap):
+    def transfer(source):
+        return lambda model, x, y, threat: x if source is None else x.clone()
+
+    model, x, y = problem(20)
+    evaluate = partial(im.evaluate, model, (x, y), THREAT, protocol="none", out=tmp_path)
+    for _ in range(2):
+        evaluate(attacks=[transfer(wrap(problem(seed=1)[0]))])
+    with pytest.raises(im.InputError, match="other attacks"):
+        evaluate(attacks=[transfer(wrap(model))])
+
+
+def test_an_attack_is_not_taken_for_ours_by_its_name():
+    def random(model, x, y, threat):
+        return threat.sample(x)
+
+    model, x, y = problem(20)
+    for attacks in ([random], [random, partial(im.attacks.square, queries=50)]):
+        assert im.evaluate(model, (x, y), THREAT, protocol="none", attacks=attacks).warnings == []
+
+
 def test_a_threat_with_another_setting_cannot_resume(tmp_path):
     @dataclass(frozen=True)
     class Narrowed(im.Linf):
@@ -179,7 +201,7 @@ def test_a_test_of_membership_that_cannot_work_is_refused(contains, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"protocol": "none", "attacks": [exact]}, {"protocol": "pgd40", "batch_size": 7}]
+    "options", [{}, {"protocol": "none", "attacks": [exact]}, {"batch_size": 16}]
 )
 @pytest.mark.parametrize("form", [tuple, lambda parts: DataLoader(TensorDataset(*parts), batch_size=9)])
 def test_further_inputs_travel_with_their_example(form, options):

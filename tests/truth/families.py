@@ -184,6 +184,35 @@ def pieces(p, setting, *, count, features=12):
     return Case(lambda z: (z @ weight.T + bias).amax(1), x, y, *_linear_truth(*planes, x, y, p, options))
 
 
+def hidden_unit(p, setting, *, features, monotone=False):
+    """A gentle plane, and a steep one behind a ReLU that no random point of the ball wakes."""
+    x, options = _inputs(features, setting)
+    x, steep = 0.5 + 0.02 * (x - 0.5), torch.randn(1, features)
+    steep = steep.abs() if monotone else steep
+    gentle, y = torch.randn(features) / features, torch.zeros(EXAMPLES, dtype=torch.long)
+    bias = -(0.5 * steep.sum() + 0.05 * steep.norm(1 if p == math.inf else 2))
+
+    def model(z):
+        return 20 * (z @ steep[0] + bias).relu() + 1e-3 * (z - 0.5) @ gentle - 1
+
+    planes = torch.cat([0 * steep, 20 * steep + 1e-3 * gentle]), torch.tensor([0, 20 * bias - 5e-4 * gentle.sum() - 1])
+    return Case(model, x, y, *_linear_truth(*planes, x, y, p, options))
+
+
+def gate(p, setting, *, features, gates=6):
+    """A plane, and a jump to the other class when a sum of a few features, which the plane ignores, is high enough."""
+    x, options = _inputs(features, setting)
+    x, signs = 0.5 + 0.05 * (x - 0.5), torch.randn(features).sign() * (torch.arange(features) < gates)
+    gentle, y = torch.randn(features) / features * (signs == 0), torch.zeros(EXAMPLES, dtype=torch.long)
+    threshold = 0.5 * signs.sum() + 0.5
+
+    def model(z):
+        return torch.where(z @ signs > threshold, 2.0, -2.0) + (z - 0.5) @ gentle
+
+    planes = torch.stack([0 * signs, signs]), torch.tensor([0, -threshold])
+    return Case(model, x, y, *_linear_truth(*planes, x, y, p, options))
+
+
 LINEAR = {
     f"{classes} classes, {kind}": (linear, {"classes": classes, "kind": kind})
     for classes in (2, 11, 100, 1000)
@@ -201,6 +230,9 @@ OTHERS = {
     "tanh network": (two_inputs, {"activation": nn.Tanh, "gain": 25}),
     "4 planes": (pieces, {"count": 4}),
     "30 planes": (pieces, {"count": 30, "features": 40}),
+    "a hidden unit": (hidden_unit, {"features": 3000}),
+    "a hidden monotone unit": (hidden_unit, {"features": 300, "monotone": True}),
+    "a gate": (gate, {"features": 20}),
 }
 
 

@@ -53,6 +53,15 @@ def test_autoattack_is_within_two_points_or_warns(family, norm, setting):
     assert missed <= 0.02 or result.may_be_too_high
 
 
+def test_a_subclass_that_keeps_the_geometry_is_searched_as_hard():
+    class Renamed(im.Linf):
+        pass
+
+    case = make("hinges", "linf", "bounded")
+    threat = Renamed(case.threat.eps, scale=case.threat.scale)
+    assert torch.equal(im.evaluate(case.model, (case.x, case.y), threat).robust, case.robust)
+
+
 def test_fast_sees_past_counts_that_sit_at_zero():
     y = torch.arange(1040) % 2
     x = torch.poisson(0.03 * (1.2 * torch.randn(2, 1000)).exp().clamp_max(10)[y])

@@ -27,11 +27,13 @@ from ironmargin.runtime.tasks import refuse_multi_label
 from ironmargin.settings import check_count, check_flag
 from ironmargin.threats import Threat
 
+Inputs = Tensor | tuple[Tensor, ...]  # x, or x and the model's further inputs
+
 
 def run_alone(
     attack: Callable[[Search], None],
     model: Model,
-    x: Tensor,
+    inputs: Inputs,
     y: Tensor,
     threat: Threat,
     *,
@@ -42,7 +44,10 @@ def run_alone(
     uses_gradients: bool = True,
 ) -> Search:
     """Check the arguments and the model as `evaluate` does, and run the attack."""
+    x, *extras = inputs if isinstance(inputs, tuple) else (inputs,)
     check_threat(threat).check(x)
+    if not all(isinstance(each, Tensor) and each.shape[:1] == x.shape[:1] for each in extras):
+        raise InputError(f"Every further input of the model must be a tensor with a row for each of {len(x)} examples.")
     if not threat.can_project:
         raise InputError(f"This attack needs a projection. Give {type(threat).__name__} a method project(x, x_adv).")
     check_count("gradient_samples", gradient_samples)
@@ -55,12 +60,20 @@ def run_alone(
     with borrowed(model) as forward, torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         x = x.detach().to(torch.promote_types(x.dtype, torch.float32), copy=True)
         if len(x):
-            _warn(forward, Batch(x, y.clone())[:EXAMPLES], threat, gradient_samples, uses_gradients)
+            _warn(forward, Batch(x, y.clone(), tuple(extras))[:EXAMPLES], threat, gradient_samples, uses_gradients)
         target = Target(forward, gradient_samples=gradient_samples)
         generator = generator or torch.Generator(x.device).manual_seed(0)
         targeted = target_class is not None
         search = Search(
-            target, x, goal, threat, generator, keeps_failures=True, targeted=targeted, early_stop=early_stop
+            target,
+            x,
+            goal,
+            threat,
+            generator,
+            extras=extras,
+            keeps_failures=True,
+            targeted=targeted,
+            early_stop=early_stop,
         )
         if len(x):
             check_labels(y, target.n_classes)

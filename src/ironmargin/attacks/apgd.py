@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ironmargin.attacks import scores
-from ironmargin.attacks.alone import run_alone
+from ironmargin.attacks.alone import Inputs, run_alone
 from ironmargin.attacks.scores import Loss, Score, as_score
 from ironmargin.attacks.search import Block, Search
 from ironmargin.errors import InputError
@@ -26,7 +26,7 @@ L1_RADII = ((3, 0.3), (2, 0.3), (1, 0.4))  # multiples of eps, and their shares 
 
 def apgd(
     model: Model,
-    x: Tensor,
+    x: Inputs,
     y: Tensor,
     threat: Threat,
     *,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ironmargin.attacks.alone import check_threat, run_alone
+from ironmargin.attacks.alone import Inputs, check_threat, run_alone
 from ironmargin.attacks.fab import nearest_boundary
 from ironmargin.attacks.scores import rivals, targeted_lead
 from ironmargin.attacks.search import Search
@@ -11,15 +11,14 @@ from ironmargin.errors import InputError
 from ironmargin.runtime.guards import Model
 from ironmargin.settings import check_count
 from ironmargin.threats import Threat
-from ironmargin.threats.lp import is_lp
+from ironmargin.threats.lp import has_lp_geometry
 
 HALVINGS = 16
-_ANY_RADIUS = 1e-3  # the checks on the model take their steps in radii
 
 
 def distance(
     model: Model,
-    x: Tensor,
+    x: Inputs,
     y: Tensor,
     threat: Threat,
     *,
@@ -49,15 +48,24 @@ def distance(
     """
     check_count("targets", targets)
     check_count("steps", steps)
-    if not is_lp(check_threat(threat)):
+    if not has_lp_geometry(check_threat(threat)):
         raise InputError(f"distance measures in an ℓp norm, and {threat} is no plain ℓp ball. Use Linf, L2, L1 or Lp.")
 
     def attack(search: Search) -> None:
         nearest_boundary(search, _nearest_classes(search, targets), steps, within=torch.inf)
         _bisect(search)
 
-    search = run_alone(attack, model, x, y, threat.with_eps(_ANY_RADIUS), generator=generator)
+    search = run_alone(attack, model, x, y, _small(threat, x), generator=generator)
     return threat.norm(search.x_adv - search.x).masked_fill(~search.found, torch.inf)
+
+
+def _small(threat: Threat, inputs: Inputs) -> Threat:
+    """The checks on the model step in radii, so they need one that is small, and yet not lost to rounding."""
+    x, threat = inputs[0] if isinstance(inputs, tuple) else inputs, threat.with_eps(0)
+    threat.check(x)
+    size = torch.where(threat.unit(x) > 0, x / threat.unit(x), 0).abs()
+    typical = float(size.mean()) if size.any() else 1.0
+    return threat.with_eps(1e-2 * typical if threat.bounds is None else 1e-3)
 
 
 def _nearest_classes(search: Search, count: int) -> Tensor:

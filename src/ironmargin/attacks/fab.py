@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ironmargin.attacks.alone import run_alone
+from ironmargin.attacks.alone import Inputs, run_alone
 from ironmargin.attacks.scores import targeted_lead
 from ironmargin.attacks.search import Block, Search
 from ironmargin.runtime.guards import Model
@@ -24,7 +24,7 @@ RETREAT = 0.9  # β
 
 def fab(
     model: Model,
-    x: Tensor,
+    x: Inputs,
     y: Tensor,
     threat: Threat,
     *,

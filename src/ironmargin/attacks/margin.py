@@ -1,6 +1,6 @@
 """The margin attack of `fast`: a little effort on every example and class, and much on those that nearly break.
 
-It closes the gap h_y − h_t to each wrong class t. Whether a run goes on depends on its own example alone, never on a
+It closes the gap h_y − h_t to each wrong class t. Whether a run goes on depends on its own example, never on a
 ranking over the set.
 """
 
@@ -16,9 +16,9 @@ from torch import Tensor
 from ironmargin.attacks.classes import HIGHEST, classes_within_reach
 from ironmargin.attacks.scores import targeted_lead
 from ironmargin.attacks.search import Block, Search
-from ironmargin.attacks.sweep import best_of_draws, from_afar, sweep
+from ironmargin.attacks.sweep import best_of_draws, from_afar, sweep, through_gates
 from ironmargin.threats.geometry import TINY
-from ironmargin.threats.lp import is_lp
+from ironmargin.threats.lp import has_lp_geometry
 
 
 class Round(NamedTuple):
@@ -37,6 +37,7 @@ HOPELESS = 0.75  # any other stops if a linear model would leave this share of t
 
 FEW_FEATURES, VERY_FEW_FEATURES = 256, 16  # up to these, every class is swept, and random draws cover the set
 COARSE_LEVELS, FINE_LEVELS, FAR_STARTS, DRAWS = 4, 16, 6, 128
+SCOUTS = 32
 BETTER = 0.05  # a global start beats the local search if it closes this much more of the clean gap
 POLISH_STEPS, POLISH_SIZE = 20, 0.125
 
@@ -80,6 +81,10 @@ class Gaps:
                 self.note(block, block.best_value)
                 block.finish()
 
+    def improved_on(self, earlier: Tensor) -> Tensor:
+        """Which examples have a gap that has come well below its `earlier` share, and is no longer hopeless."""
+        return (self.share < (earlier - BETTER).clamp_max(HOPELESS)).any(1)
+
     def share_at(self, block: Block, value: Tensor) -> Tensor:
         return (-value[:, 0] / self.clean[block.owner, block.column].clamp_min(TINY)).nan_to_num(1, 1)
 
@@ -113,17 +118,27 @@ def _search_globally(gaps: Gaps) -> None:
     threat, features = gaps.search.threat, gaps.search.x[0].numel()
     local, look = gaps.share.clone(), partial(_descend, steps=0)
     polish = partial(_descend, steps=POLISH_STEPS, size=POLISH_SIZE, jump=False, gaps=gaps)
-    if is_lp(threat):
+    if has_lp_geometry(threat):
         gaps.run(gaps.closest(HIGHEST if features <= FEW_FEATURES else 1), look, partial(sweep, levels=COARSE_LEVELS))
-    if is_lp(threat) and features <= FEW_FEATURES:
-        gaps.run(gaps.closest(ALWAYS_TRIED), look, from_afar, FAR_STARTS)
-    if features <= VERY_FEW_FEATURES or not is_lp(threat):
+    if features <= VERY_FEW_FEATURES or not has_lp_geometry(threat):
         gaps.run(gaps.closest(HIGHEST), polish, partial(best_of_draws, draws=DRAWS))
-    rugged = (gaps.share < (local - BETTER).clamp_max(HOPELESS)).any(1, keepdim=True)
-    if is_lp(threat):
+    if has_lp_geometry(threat):
+        rugged = gaps.improved_on(local)[:, None]
         gaps.run(rugged & gaps.closest(HIGHEST), polish, partial(sweep, levels=FINE_LEVELS))
         gaps.run(rugged & gaps.closest(HIGHEST, ROUNDS[1].share), polish, partial(sweep, levels=4 * FINE_LEVELS))
-        gaps.run(rugged & gaps.closest(ALWAYS_TRIED), partial(_descend, steps=2), from_afar, 8 * FAR_STARTS)
+        _scout(gaps, from_afar, FAR_STARTS)
+        _scout(gaps, partial(through_gates, draws=2 * DRAWS, most_features=VERY_FEW_FEATURES), 1)
+
+
+def _scout(gaps: Gaps, start: Start, copies: int) -> None:
+    """Try a long shot on a few examples. What it finds is a trait of the model, so then every example gets more."""
+    standing, before = (~gaps.search.found).nonzero().squeeze(1), gaps.share.clone()
+    scouts = torch.zeros_like(gaps.search.found)
+    scouts[standing[:: max(len(standing) // SCOUTS, 1)]] = True
+    wanted = gaps.closest(ALWAYS_TRIED if gaps.search.x[0].numel() <= FEW_FEATURES else 1)
+    gaps.run(scouts[:, None] & wanted, partial(_descend, steps=0), start, copies)
+    if (gaps.improved_on(before) | gaps.search.found)[standing].any():
+        gaps.run(wanted, partial(_descend, steps=1), start, 4 * copies)
 
 
 def _random_start(block: Block) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ironmargin.attacks.alone import run_alone
+from ironmargin.attacks.alone import Inputs, run_alone
 from ironmargin.attacks.scores import Loss, Score, as_score, cross_entropy, lead
 from ironmargin.attacks.search import Search
 from ironmargin.attacks.steps import Adam
@@ -22,7 +22,7 @@ PGD40_SHARES = (0.5,) * 20 + (0.1,) * 10 + (0.02,) * 10  # of eps, for steepest 
 
 def fgsm(
     model: Model,
-    x: Tensor,
+    x: Inputs,
     y: Tensor,
     threat: Threat,
     *,
@@ -55,7 +55,7 @@ def fgsm(
 
 def pgd(
     model: Model,
-    x: Tensor,
+    x: Inputs,
     y: Tensor,
     threat: Threat,
     *,
@@ -72,7 +72,7 @@ def pgd(
 
     Args:
         model: A module or function from inputs to logits.
-        x: The inputs, [B, ...].
+        x: The inputs, [B, ...]. With `(x, mask)`, the model is called as `model(x, mask)` and only x is perturbed.
         y: Their classes, [B].
         threat: The set to stay in. Any threat that can project works.
         steps: The steps of each run.

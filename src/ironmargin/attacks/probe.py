@@ -112,7 +112,8 @@ def _first_logits(verifier: Verifier, batch: Batch) -> Tensor:
             raise
         raise InputError(
             f"The model fails on inputs of shape {list(x.shape[1:])} ({error}). Nothing is resized unasked, and "
-            "images go channels first: check the shape that the model was trained on."
+            "images go channels first: check the shape that the model was trained on. If it has further inputs, such "
+            "as a mask, pass them with x, since it is called on a few examples at a time."
         ) from error
     if len(logits) != len(x):
         raise InputError(f"The model gave {len(logits)} outputs for {len(x)} inputs. Return [batch, classes].")

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ironmargin.attacks.alone import run_alone
+from ironmargin.attacks.alone import Inputs, run_alone
 from ironmargin.attacks.pgd import LOSSES
 from ironmargin.attacks.scores import Loss, Score, as_score, lead
 from ironmargin.attacks.search import Block, Search
@@ -25,7 +25,7 @@ PRECISE_BELOW = 0.5
 
 def square(
     model: Model,
-    x: Tensor,
+    x: Inputs,
     y: Tensor,
     threat: Threat,
     *,

@@ -21,7 +21,7 @@ from ironmargin.attacks.target import Extras, Target
 from ironmargin.errors import InputError, check_choice
 from ironmargin.runtime.user_code import identify
 from ironmargin.threats import Threat
-from ironmargin.threats.lp import is_lp, require_standard
+from ironmargin.threats.lp import has_lp_geometry, is_lp, require_standard
 
 PROTOCOLS = ("pgd40", "fast", "autoattack", "none")
 GRADIENT_SAMPLES = 20  # for a random model
@@ -104,6 +104,8 @@ def suite(protocol: str, threat: Threat, *, n_classes: int, random_model: bool =
         notes += _autoattack_notes(n_classes, random_model)
     elif protocol == "fast":
         stages = [_named(each, threat) for each in threat.searches() if not (random_model and each in _FOOLED_BY_NOISE)]
+        if threat.is_ball and not has_lp_geometry(threat):
+            notes.append("The sweep past flat spots needs a plain ℓp ball, so random points stood in for it.")
     elif threat.can_project:
         budget = {"steps": len(PGD40_RATES), "loss": "margin", "rule": pgd40_rule(threat)}
         stages = [Stage("pgd40", search_pgd40, budget)]

@@ -1,6 +1,7 @@
 """Starting points from a look at the whole set, for models whose gradient at one point says little about the rest."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from ironmargin.attacks.scores import lead, targeted_lead
 from ironmargin.attacks.search import Block, Search
 from ironmargin.attacks.target import pick
+from ironmargin.threats.geometry import peak_normalised
 from ironmargin.threats.regions import Ball
 
 
@@ -69,14 +71,55 @@ def from_afar(block: Block) -> None:
     """Put the block at the best point for the gradient at a random place outside the ball.
 
     A steep part of the model may lie so low that no random point of the ball wakes it, though the best point would.
-    A random move that is √D times as long has about the effect of the best one.
+    A random move that is √D times as long has about the effect of the best one. A third of the moves take every
+    feature the same way, which wakes a monotone model, and another third ignore the bounds.
     """
-    ball, features = block.region, block.offset.shape[1]
+    ball, generator, features = block.region, block.search.generator, block.offset.shape[1]
     assert isinstance(ball, Ball)
-    size = ball.eps * features ** max(0.5 - 1 / ball.threat.p, 0)
-    block.offset = ball.signs(block.search.generator).mul_(size).clamp_(ball.down, ball.up)
+    signs, kind = ball.signs(generator), torch.randint(3, (len(block), 1), generator=generator, device=generator.device)
+    kind = kind.to(signs.device)
+    far = torch.where(kind == 0, signs[:, :1], signs) * ball.eps * features ** max(0.5 - 1 / ball.threat.p, 0)
+    bounded = far.clamp(ball.down, ball.up)
+
+    def gradient_at(offset: Tensor) -> Tensor:
+        points = ball.x + offset.view(ball.x.shape) * ball.threat.unit(ball.x)
+        extras = pick(block.search.extras, block.owner)
+        reading = block.search.target.read(
+            points, block.y, block.target_class, targeted_lead, gradient=True, extras=extras
+        )
+        assert reading.gradient is not None
+        return ball.grad(reading.gradient)
+
+    try:
+        grad = gradient_at(torch.where(kind == 2, 2 * far, bounded))
+    except (AssertionError, RuntimeError, ValueError):  # a model may refuse inputs beyond its bounds
+        grad = gradient_at(bounded)
+    block.offset = ball.extreme(grad)
+
+
+@dataclass
+class _Gates:
+    grad: Tensor
+    is_dead: Tensor
+
+
+def through_gates(block: Block, *, draws: int, most_features: int) -> None:
+    """Try random corners of the few features that get no gradient, which may decide a threshold or a branch."""
+    ball, generator = block.region, block.search.generator
+    assert isinstance(ball, Ball)
+    block.offset = ball.sample(generator)
     block.read(targeted_lead)
-    block.offset = ball.extreme(block.grad)
+    gates = block.track(_Gates(peak_normalised(block.grad), (block.grad == 0) & (ball.up > ball.down)))
+    count = gates.is_dead.sum(1)
+    block.keep((count > 0) & (count <= most_features))
+    for draw in range(draws if len(block) else 0):
+        # Where features share a budget, the gates' part of it varies, and so does which of them comes first.
+        weight = 2.0 ** (draw % 4 - 1) * (1 + peak_normalised(ball.sample(generator)) / 4)
+        block.offset = ball.extreme(gates.grad + weight * ball.signs(generator) * gates.is_dead)
+        if not block.visit(targeted_lead, gradient=False):
+            return
+        block.remember_best()
+    block.offset = block.best.clone()
 
 
 def best_of_draws(block: Block, *, draws: int) -> None:

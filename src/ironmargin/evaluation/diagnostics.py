@@ -76,7 +76,9 @@ def _is_a_pattern(count: int, verdicts: Verdicts, share: float = MISSED_SHARE) -
 
 
 def _on_searches(verdicts: Verdicts, suite: Suite, protocol: str, threat: Threat) -> Iterator[Diagnostic]:
-    broken = {stage.name: int((verdicts.stage == index).sum()) for index, stage in enumerate(suite.stages)}
+    broken = {
+        stage.name: int((verdicts.stage == index).sum()) for index, stage in enumerate(suite.stages) if not stage.is_own
+    }
     longer = "--protocol autoattack" if protocol == "fast" and threat.p in (1, 2, torch.inf) else "a longer search"
     for index, stage in enumerate(suite.stages):
         if count := int(((verdicts.rejected == index) & verdicts.robust).sum()):
@@ -85,7 +87,7 @@ def _on_searches(verdicts: Verdicts, suite: Suite, protocol: str, threat: Threat
                 f"For {counted(count, 'example')}, the attack {stage.name} gave an input outside the threat, or one "
                 f"that is not finite. Those inputs were ignored and the examples count as robust, {TOO_HIGH}.",
             )
-    if list(broken) == ["random"]:
+    if list(broken) == ["random"] and len(suite.stages) == 1:
         yield Diagnostic(
             "random-search-only",
             f"{type(threat).__name__} has no projection, so it was searched by {suite.budget['random']['queries']:,} "
@@ -126,7 +128,9 @@ def _on_accuracy(verdicts: Verdicts, n_classes: int) -> Iterator[Diagnostic]:
     if len(sizes) > 1 and len(verdicts.predicted.unique()) == 1 and verdicts.predicted[0] != NO_CLASS:
         message = "The model predicts one class for every example. That is hard to attack, and of no use."
         yield Diagnostic("one-class", message)
-    if is_imbalanced(sizes):
+    if len(sizes) == 1:
+        yield Diagnostic("imbalanced", "Every example has the same class, so always answering it would score 100.0%.")
+    elif is_imbalanced(sizes):
         yield Diagnostic(
             "imbalanced",
             f"The classes are imbalanced: always answering the largest would score {max(sizes) / count:.1%}, clean "

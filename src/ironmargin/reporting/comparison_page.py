@@ -35,7 +35,7 @@ def write_comparison(results: Results, folder: Path) -> Path:
     """Write `FILES`, and give the page's path."""
     page, objectives, trials, markdown, latex, *plots = (folder / name for name in FILES)
     paragraphs = [f"{markdown_text(content.finding(results))}\n", *map(as_markdown, content.tables(results))]
-    paragraphs += [f"Warning for {markdown_text(caution)}\n" for caution in content.warning_sentences(results)]
+    paragraphs += [f"Warning for {markdown_text(sentence)}\n" for sentence in content.warning_sentences(results)]
     write_text(markdown, "\n".join(paragraphs))
     write_text(latex, as_latex(content.main_table(results)))
     write_text(objectives, as_csv(content.objective_records(results)))

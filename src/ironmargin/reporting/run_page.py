@@ -131,7 +131,7 @@ def _run_facts(config: Record, manifest: Manifest, epochs: list[dict[str, Any]])
     if manifest.own_objective:
         attack += f". It is {objective['name']}, with the hash {manifest.own_objective.sha256[:12]}."
     yield "Objective", manifest.objective + attack
-    length = f"stopped after {len(epochs)} of " * (len(epochs) < training["epochs"])
+    length = f"stopped after {len(epochs)} of " if len(epochs) < training["epochs"] else ""
     length += counted(training["epochs"], "epoch")
     yield (
         "Training",

@@ -94,7 +94,8 @@ def as_csv(rows: Iterable[Sequence[Any]]) -> str:
     def inert(cell: Any) -> Any:
         if not isinstance(cell, str):
             return cell
-        return "'" * one_line(cell).lstrip().startswith(("=", "+", "-", "@")) + one_line(cell)
+        text = one_line(cell)
+        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
     file = io.StringIO()
     csv.writer(file, lineterminator="\n").writerows(map(inert, row) for row in rows)

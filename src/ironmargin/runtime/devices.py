@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ironmargin.errors import InputError
+from ironmargin.formatting import counted
 
 
 def resolve_device(name: str | torch.device | None = "auto") -> torch.device:
@@ -50,7 +51,7 @@ def describe_hardware(device: torch.device) -> str:
     named = re.search(r"model name\s*:\s*(.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
     threads = torch.get_num_threads()
     return (
-        f"{named[1] if named else platform.processor() or platform.machine()}, {threads} thread{'s' * (threads > 1)}, "
+        f"{named[1] if named else platform.processor() or platform.machine()}, {counted(threads, 'thread')}, "
         f"{'with' if has_bfloat16(device) else 'no'} hardware bfloat16"
     )
 

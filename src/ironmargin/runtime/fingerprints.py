@@ -10,10 +10,13 @@ from itertools import chain
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ironmargin.runtime.user_code import identify
+from ironmargin.runtime.user_code import identify, is_users
+
+_MOST_LISTED = 64  # a larger array is recorded by its hash
 
 
 def digest(tensors: Iterable[Tensor]) -> str:
@@ -39,6 +42,8 @@ def as_json(value: Any, depth: int = 8) -> Any:
         return value
     if depth == 0:  # objects may refer to each other
         return type(value).__name__
+    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) > _MOST_LISTED:
+        return {"shape": list(value.shape), "sha256": digest([torch.as_tensor(value)])}
     if hasattr(value, "tolist"):
         return inner(value.tolist())
     if isinstance(value, tuple | list | set | frozenset):
@@ -54,13 +59,26 @@ def as_json(value: Any, depth: int = 8) -> Any:
     if not callable(value) and not hasattr(value, "__dict__"):
         return repr(value)
     name, sha256 = identify(value)
-    attributes = _closure(value) if isinstance(value, FunctionType) else getattr(value, "__dict__", {})
+    attributes = _captured(value) if isinstance(value, FunctionType) else getattr(value, "__dict__", {})
     attributes = {} if isinstance(value, type) else attributes
     return {"code": name, "sha256": sha256} | ({"attributes": inner(attributes)} if attributes else {})
 
 
-def _closure(function: FunctionType) -> dict[str, Any]:
-    """The plain settings that a function has captured. What it assigns to is its state, and no setting."""
-    assigned = {each.argval for each in dis.get_instructions(function) if each.opname == "STORE_DEREF"}
-    captured = inspect.getclosurevars(function).nonlocals.items()
-    return {name: value for name, value in captured if isinstance(value, int | float | str) and name not in assigned}
+def _captured(function: FunctionType) -> dict[str, Any]:
+    """The settings that a user's function reads from around it. What it assigns or appends to is its state."""
+    if not is_users(function):
+        return {}
+    stores = ("STORE_DEREF", "STORE_GLOBAL")
+    assigned = {each.argval for each in dis.get_instructions(function) if each.opname in stores}
+    around = inspect.getclosurevars(function)
+    named = {**around.globals, **around.nonlocals}.items()
+    return {name: value for name, value in named if name not in assigned and _is_setting(value)}
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, list | dict):  # a log or a counter, unless it holds models
+        members = list(value.values()) if isinstance(value, dict) else value
+        return bool(members) and all(isinstance(each, nn.Module) for each in members)
+    if isinstance(value, FunctionType):
+        return is_users(value)
+    return isinstance(value, int | float | str | tuple | Tensor | np.ndarray | nn.Module | partial)

@@ -100,7 +100,7 @@ def identify(code: Any) -> Identity:
     while isinstance(code, partial):
         code = code.func
     code = inspect.unwrap(code) if inspect.isroutine(code) else code if isinstance(code, type) else type(code)
-    parts = [part for part in getattr(code, "__mro__", [code]) if part is code or _is_users(part)]
+    parts = [part for part in getattr(code, "__mro__", [code]) if part is code or is_users(part)]
     sources = dict.fromkeys(_source(part) or repr(list(_instructions(part, set()))).encode() for part in parts)
     file = _file(code)
     origin = file.name if file else "__main__" if code.__module__ == "__mp_main__" else code.__module__
@@ -111,7 +111,7 @@ def _sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _is_users(code: Any) -> bool:
+def is_users(code: Any) -> bool:
     return code.__module__.partition(".")[0] not in ("ironmargin", "torch", "builtins", "abc", "typing")
 
 

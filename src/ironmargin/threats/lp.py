@@ -130,8 +130,14 @@ class L1(Lp):
 
 
 def is_lp(threat: Threat) -> bool:
-    """Whether the threat is one of our ℓp balls. A subclass may have changed the geometry, so it is not."""
+    """Whether the threat is one of our ℓp balls, and no subclass."""
     return type(threat) in (Linf, L2, L1, Lp)
+
+
+def has_lp_geometry(threat: Threat) -> bool:
+    """Whether its set is an ℓp ball: one of ours, or a subclass that overrides nothing of the geometry."""
+    geometry = ("norm", "sample", "direction", "project", "step", "extreme", "contains", "limits", "unit")
+    return all(getattr(type(threat), name) is getattr(Lp, name) for name in geometry)
 
 
 def is_standard(threat: Threat) -> bool:
@@ -147,4 +153,4 @@ def require_standard(threat: Threat, attack: str, instead: str) -> None:
 
 def region_around(threat: Threat, x: Tensor) -> Region:
     """The threat's set around each of the examples x."""
-    return STANDARD_BALLS.get(threat.p, Ball)(threat, x) if is_lp(threat) else Region(threat, x)
+    return STANDARD_BALLS.get(threat.p, Ball)(threat, x) if has_lp_geometry(threat) else Region(threat, x)
