@@ -120,5 +120,30 @@ def test_a_pickle_is_not_loaded_and_the_lines_that_are_shown_load_it(cli, tmp_pa
     refused = cli("evaluate", tmp_path / "forest.joblib", *options)
     assert refused.code == 2 and "could run code" in refused.err
     (tmp_path / "model.py").write_text("\n".join(refused.err.splitlines()[-3:]))
-    result = json.loads(cli("evaluate", f"{tmp_path}/model.py:model", *options).out)
+    done = cli("evaluate", f"{tmp_path}/model.py:model", *options)
+    assert "as measured on rows of" in done.err
+    result = json.loads(done.out)
     assert result["robust_accuracy"] < result["clean_accuracy"] == model.score(X, names[Y])
+
+
+@pytest.mark.parametrize("threshold", [0.2, 0.8])
+def test_the_verdict_is_that_of_predict_where_a_threshold_decides(threshold):
+    pytest.importorskip("sklearn", "1.5")
+    from sklearn.model_selection import FixedThresholdClassifier
+
+    linear, x, y = LogisticRegression().fit(*TRAIN), X[:30], Y[:30]
+    model = make_pipeline(FixedThresholdClassifier(linear, threshold=threshold)).fit(*TRAIN)
+    worst = x - LINF.eps * np.sign(linear.coef_) * (2 * y[:, None] - 1)
+    result = measured(model, data=(x, y), protocol="pgd40")
+    assert result.clean_accuracy == model.score(x, y)
+    assert result.robust.tolist() == (model.predict(worst) == y).tolist() != (linear.predict(worst) == y).tolist()
+
+
+def test_answers_and_labels_that_cannot_be_read_are_named():
+    model = LogisticRegression().fit(TRAIN[0], np.array(["no", "yes"])[TRAIN[1]])
+    with pytest.raises(InputError, match="could be a probability or a logit"):
+        measured(lambda x: model.predict_proba(x)[:, 1])
+    with pytest.raises(InputError, match="as predict_proba does"):
+        measured(model.predict)
+    with pytest.raises(InputError, match="'maybe' is none of the estimator's"):
+        measured(model, data=(X[:2], ["no", "maybe"]))

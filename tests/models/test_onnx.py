@@ -138,3 +138,28 @@ def test_our_own_export_scores_as_its_run_does(cli, tmp_path, spec):
     ours, exported = (json.loads(each.out) for each in done)
     assert 0 < ours["robust_accuracy"] < ours["clean_accuracy"] == exported["clean_accuracy"]
     assert exported["robust_accuracy"] == pytest.approx(ours["robust_accuracy"], abs=0.0101)
+
+
+def test_a_sigmoid_is_a_probability_after_its_column_is_squeezed_too(tmp_path):
+    text = """<ir_version: 9, opset_import: ["": 17]>
+    network (float[n, 2] x) => (float[n] p) <float[2, 1] w = {1, -1}, int64[1] axes = {1}> {
+        h = MatMul(x, w)
+        column = Sigmoid(h)
+        p = Squeeze(column, axes)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    model = im.load(tmp_path / "model.onnx")
+    assert model(torch.eye(2)).argmax(1).tolist() == [1, 0] and model.gives_gradients
+
+
+def test_a_file_of_bytes_refuses_a_normalisation_that_would_be_clipped(cli, tmp_path, data):
+    done = cli(
+        "evaluate", write(tmp_path / "bytes.onnx", dtype="UINT8"), "--data", data, "--eps", 0.1, "--std", "1/255"
+    )
+    assert done.code == 2 and "Leave out --mean and --std" in done.err
+
+
+@pytest.mark.parametrize("command", [["certify"], ["evaluate", "--certify"]], ids=" ".join)
+def test_certify_says_what_it_needs_in_place_of_the_file(cli, tmp_path, data, command):
+    done = cli(*command, write(tmp_path / "model.onnx"), "--data", data, "--eps", 0.01)
+    assert done.code == 2 and "run or checkpoint" in done.err and "numpy" not in done.err

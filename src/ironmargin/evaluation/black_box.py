@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ironmargin.errors import InputError
-from ironmargin.models.black_box import BlackBox, Estimator, is_estimator
+from ironmargin.models.black_box import BlackBox, Estimator, as_array, is_estimator
 from ironmargin.runtime.batch import Batch
 from ironmargin.runtime.borrow import borrowed
 from ironmargin.runtime.guards import Model, owner_of
@@ -38,6 +38,8 @@ def from_estimator(model: Any, data: Any) -> tuple[Any, Any]:
     labels = np.ravel(y).tolist()
     if set(labels) <= set(position):
         labels = [position[label] for label in labels]
+    elif position and (unknown := [label for label in labels if isinstance(label, str) and label not in position]):
+        raise InputError(f"The label {unknown[0]!r} is none of the estimator's, {list(position)}. Rename or drop it.")
     return module, (x, np.array(labels) if len(labels) == len(x) else y)
 
 
@@ -49,8 +51,9 @@ def from_function(model: Model, first: Batch) -> Model:
         forward(first.x[:2].clone())
         return model
     with suppress(Exception):
-        (module := BlackBox(model))(first.x)
-        return module
+        answer = (module := BlackBox(model)).function(as_array(first.x))
+        if hasattr(answer, "__array__") or isinstance(answer, list):
+            return module
     return model  # the probe says what is wrong with it
 
 

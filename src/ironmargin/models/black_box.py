@@ -11,6 +11,7 @@ from ironmargin.errors import InputError
 from ironmargin.models.tree_splits import thresholds
 
 _LEAST_PROBABILITY = 1e-30  # a forest often gives 0, whose logarithm no search could compare
+_LEAD = 1e-3  # the most by which `predict` lifts its class above the most probable one
 
 
 def as_logits(scores: Tensor, *, are_probabilities: bool) -> Tensor:
@@ -33,6 +34,11 @@ def is_estimator(model: object) -> bool:
     return not isinstance(model, nn.Module | type) and hasattr(model, "predict_proba")
 
 
+def as_array(x: Tensor) -> np.ndarray:
+    """A copy, since the user's code may write to it."""
+    return x.detach().cpu().contiguous().numpy().copy()
+
+
 class BlackBox(nn.Module):
     """A function from an array [B, ...] to scores [B, classes], as a module that returns logits."""
 
@@ -44,7 +50,7 @@ class BlackBox(nn.Module):
         self.gives_probabilities: bool | None = None  # settled by the first batch
 
     def forward(self, x: Tensor) -> Tensor:
-        scores = np.asarray(self.function(x.detach().cpu().contiguous().numpy().copy()))
+        scores = np.asarray(self.function(as_array(x)))
         if scores.dtype.kind != "f" or scores.shape[:1] != x.shape[:1]:
             raise InputError(
                 f"The model returned {scores.dtype} of shape {list(scores.shape)} for {len(x)} examples. "
@@ -52,17 +58,26 @@ class BlackBox(nn.Module):
             )
         output = torch.tensor(scores, dtype=torch.float64)
         if self.gives_probabilities is None:
+            if output.numel() == len(x) and bool(((output >= 0) & (output <= 1)).all()):
+                raise InputError(
+                    "The model returned one number from 0 to 1 for each example, which could be a probability or a "
+                    "logit. Return both classes: np.c_[1 - p, p] for a probability p, or np.c_[0 * h, h] for a logit h."
+                )
             self.gives_probabilities = look_like_probabilities(output)
         return as_logits(output, are_probabilities=self.gives_probabilities).to(x.device, torch.float32)
 
 
 class Estimator(BlackBox):
-    """Anything with scikit-learn's `predict_proba`. Its outputs are in the order of `labels`."""
+    """Anything with scikit-learn's `predict_proba`. Its outputs are in the order of `labels`.
+
+    The highest output is the class that `predict` gives. A decision threshold, or an SVC's calibration, can make
+    that another than the most probable one.
+    """
 
     thresholds: Tensor | None
 
     def __init__(self, estimator: Any) -> None:
-        super().__init__(self._predict)
+        super().__init__(self._probabilities)
         self.estimator, self.gives_probabilities = estimator, True
         self.register_buffer("thresholds", thresholds(estimator))
         classes = np.asarray(getattr(estimator, "classes_", ())).tolist()
@@ -71,10 +86,24 @@ class Estimator(BlackBox):
         if self.columns == [f"Column_{index}" for index in range(len(self.columns))]:
             self.columns = []  # LightGBM's names for columns that had none
 
-    def _predict(self, x: np.ndarray) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
+        logits = super().forward(x)
+        if self.thresholds is not None or not self.labels or not hasattr(self.estimator, "predict"):
+            return logits  # plain trees predict their most probable class, so a second call is spared
+        decided = np.reshape(self.estimator.predict(self._rows(as_array(x))), (len(x), -1))
+        is_decided = torch.tensor(decided == np.asarray(self.estimator.classes_), device=x.device)
+        top, most_probable = logits.max(1, keepdim=True)
+        # The lead shrinks as the class grows less probable, so that a search still sees its progress.
+        lifted = top + _LEAD / (1 + top - logits)
+        return torch.where(is_decided & ~is_decided.gather(1, most_probable), lifted, logits)
+
+    def _probabilities(self, x: np.ndarray) -> Any:
+        return self.estimator.predict_proba(self._rows(x))
+
+    def _rows(self, x: np.ndarray) -> Any:
         rows = x.reshape(len(x), -1)
         if not self.columns:
-            return self.estimator.predict_proba(rows)
+            return rows
         import pandas  # the estimator was fitted on a DataFrame, and may pick its columns by name
 
-        return self.estimator.predict_proba(pandas.DataFrame(rows, columns=self.columns))
+        return pandas.DataFrame(rows, columns=self.columns)

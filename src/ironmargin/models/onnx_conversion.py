@@ -8,12 +8,15 @@ from torch import nn
 
 from ironmargin.errors import first_line, require
 
+_KEEP_VALUES = ("Identity", "Squeeze", "Unsqueeze", "Reshape", "Flatten", "Cast")
+
 
 class NotConvertibleError(Exception):
     """Its message is a clause that says why."""
 
 
 def final_operator(model: Any, output: str) -> str | None:
+    """The last one that changes the output's values, and not only their shape or type."""
     node = _producer(model, output)
     return None if node is None else node.op_type
 
@@ -44,7 +47,7 @@ def convert(model: Any, output: str) -> nn.Module:
 
 def _producer(model: Any, name: str) -> Any:
     node = next((node for node in model.graph.node if name in node.output), None)
-    return _producer(model, node.input[0]) if node is not None and node.op_type == "Identity" else node
+    return _producer(model, node.input[0]) if node is not None and node.op_type in _KEEP_VALUES else node
 
 
 def _nodes(graph: Any) -> Iterator[Any]:

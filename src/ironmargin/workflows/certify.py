@@ -12,7 +12,7 @@ from ironmargin.runs.journal import Journal
 from ironmargin.runtime.console import say
 from ironmargin.runtime.world import World
 from ironmargin.workflows.evaluate import add_data, chosen_rows
-from ironmargin.workflows.evaluate_saved import usual_folder
+from ironmargin.workflows.evaluate_saved import check_boundable, usual_folder
 from ironmargin.workflows.proofs import write_verdicts
 from ironmargin.workflows.subject import Subject, open_subject, parse_request
 
@@ -40,6 +40,8 @@ def certify_saved(
     config = request.evaluation
     with World.join(request.device) as world:
         subject = open_subject(target, request)
+        if not smoothing:
+            check_boundable(target, subject)
         question = [method, sorted(options.items())]
         out = out or world.broadcast(usual_folder(subject, f"certify-{method}", question))
         if world.is_writer:

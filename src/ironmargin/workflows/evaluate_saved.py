@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ironmargin.attacks.own import name_of
+from ironmargin.errors import InputError
 from ironmargin.evaluation import Evaluation
+from ironmargin.models.black_box import BlackBox
+from ironmargin.models.kinds.onnx import OnnxModel
 from ironmargin.runs.journal import Journal
 from ironmargin.runtime import user_code
 from ironmargin.runtime.console import say
@@ -41,6 +44,8 @@ def evaluate_saved(
     with World.join(request.device) as world:
         subject = open_subject(target, request)
         check_protocol(request.evaluation, subject.threat, subject.data, own)
+        if request.evaluation.certify:
+            check_boundable(target, subject)
         guide = None if surrogate is None else open_surrogate(surrogate, subject)
         code = own if guide is None else [*own, guide]
         out = out or world.broadcast(usual_folder(subject, request.evaluation.protocol, code))
@@ -63,6 +68,14 @@ def evaluate_saved(
             arguments=[target, *arguments, *chain(*named)],
         )
     return (result, out) if world.is_writer else None
+
+
+def check_boundable(target: str, subject: Subject) -> None:
+    if any(isinstance(part, OnnxModel | BlackBox) for part in subject.model.modules()):
+        raise InputError(
+            f"{target} runs outside PyTorch, where bounds cannot follow. Certify the run or checkpoint of a PyTorch "
+            "network, or use `certify --method smoothing`, which takes any model under ℓ₂."
+        )
 
 
 def usual_folder(subject: Subject, name: str, details: Sequence[object]) -> Path | None:

@@ -37,7 +37,9 @@ def describe_reach(source: Source, request: Request, training: Callable[[], Spli
     scale = torch.tensor([0.0 if name in marked else value for name, value in zip(columns, deviations, strict=True)])
     if not scale.any():
         raise InputError(f"Every column of {source.name} is constant or immutable, so an attacker can move nothing.")
-    request.note("The radius is in standard deviations of each column, as measured on the training rows.")
+    # Someone else's model was trained on rows that we may never see.
+    measured_on = "the training rows" if request.for_training or "deviations" in recorded else f"rows of {source.name}"
+    request.note(f"The radius is in standard deviations of each column, as measured on {measured_on}.")
     if immutable:
         request.note(f"Beyond the attacker's reach: {listed(immutable)}.")
     if constant := [name for name, value in zip(columns, deviations, strict=True) if value == 0]:

@@ -94,6 +94,8 @@ class OnnxModel(nn.Module):
         said = f"{session.path.name} runs under onnxruntime"
         if self.is_channels_last:
             said += ", channels last"
+        elif len(self.file_shape) == 1 and len(input_shape) == 3 and input_shape[0] > 1:
+            said += ", on images flattened one channel after another"
         if self.gives_probabilities or session.has_other_scores:
             form = "probabilities" if self.gives_probabilities else "logits"
             said += f"; its output {session.output!r} is read as {form}"
@@ -103,7 +105,7 @@ class OnnxModel(nn.Module):
             notes.append(f"{said}. Gradients come from a conversion to PyTorch that agrees with it.")
         except NotConvertibleError as error:
             self.conversion = None
-            notes.append(f"{said}. It gives no gradients, since {error}. Name a float model like it with --surrogate.")
+            notes.append(f"{said}. It gives no gradients, since {error}; --surrogate lends it those of a float model.")
 
     @property
     def gives_gradients(self) -> bool:
@@ -194,8 +196,11 @@ def network(order: Order) -> nn.Module:
     if order.for_training or order.config.weights:
         raise InputError(f"{order.spec} can be measured, but not trained or given other weights. Use its PyTorch form.")
     session = Session(Path(order.spec).expanduser())
+    takes_bytes, is_normalised = session.dtype == torch.uint8, (order.config.mean, order.config.std) != (None, None)
+    if takes_bytes and is_normalised:
+        raise InputError(f"{order.spec} takes bytes, and is given pixels from 0 to 255. Leave out --mean and --std.")
     model = OnnxModel(session, order.input_shape, order.notes)
-    if "ironmargin" not in session.metadata and order.config.mean is None and order.config.std is None:
+    if not ("ironmargin" in session.metadata or takes_bytes or is_normalised):
         order.notes.append("Assumed no normalisation outside the file (--mean and --std change that).")
     return model
 
