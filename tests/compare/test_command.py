@@ -127,6 +127,7 @@ def test_records_from_before_a_setting_existed_still_count(finished, cli, tmp_pa
     assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
 
 
+@pytest.mark.slow
 def test_it_survives_a_kill_while_runs_go_side_by_side(finished, cli, tmp_path):
     command = [sys.executable, "-m", "ironmargin", *STUDY, "--jobs", "2", "--out", str(tmp_path)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:

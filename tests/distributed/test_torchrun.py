@@ -55,6 +55,7 @@ def test_two_processes_make_the_update_of_one_and_train_a_wrapped_model(tmp_path
     assert first["own_loop"].abs().min() > 0
 
 
+@pytest.mark.slow
 def test_two_launchers_act_as_two_machines(tmp_path, torchrun):
     command = [*TRAIN, "--epochs=3", "--json", "--out", tmp_path]
     launchers = [torchrun("--nnodes=2", f"--node-rank={rank}", *command) for rank in range(2)]
@@ -66,6 +67,7 @@ def test_two_launchers_act_as_two_machines(tmp_path, torchrun):
     assert any(isinstance(module, torch.nn.BatchNorm2d) for module in im.load(tmp_path).modules())
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_followed_by_a_resume_at_another_world_size(tmp_path, torchrun, cli):
     launcher, directory = (
         torchrun("--nproc-per-node=2", *TRAIN, "--epochs=5", "--out", tmp_path),

@@ -182,6 +182,7 @@ def test_a_table_with_one_logit_predicts_and_exports(tmp_path, cli):
     assert b"exporting.py" not in (run / "export" / "model.pt2").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_transformer_is_fine_tuned_evaluated_and_exported_to_onnx(photos, tmp_path, cli):
     pytest.importorskip("timm")
     onnxruntime = pytest.importorskip("onnxruntime")

@@ -112,6 +112,7 @@ def test_a_comparison_under_it(cli):
     assert "0 to do" in cli("compare", "study", *named, "--dry-run").out
 
 
+@pytest.mark.slow
 def test_training_under_the_brightness_example_withstands_it(cli):
     def robust_accuracy(objective):
         threat = ["--threat", f"{EXAMPLES}/brightness.py:Brightness", "--eps", "0.6"]

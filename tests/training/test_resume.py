@@ -41,6 +41,7 @@ def without_times(metrics):
     return [{key: value for key, value in epoch.items() if key != "seconds"} for epoch in metrics]
 
 
+@pytest.mark.slow
 def test_ten_kills_end_in_the_weights_of_an_uninterrupted_run(tmp_path):
     interval = 4
     settings = {"training.epochs": 14, "training.augment": ["crop"], "training.checkpoint_minutes": interval}

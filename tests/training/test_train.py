@@ -13,6 +13,7 @@ from ironmargin.runs.files import read_tensors
 from tests.training.helpers import assert_same_weights, quick, stateful_network
 
 
+@pytest.mark.slow
 def test_the_command_goes_from_data_to_a_measured_model(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     done = cli(
