@@ -20,5 +20,6 @@ MODULES = [
 @pytest.mark.parametrize("name", MODULES)
 def test_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    failed, attempted = doctest.testmod(import_module(name), extraglobs={"torch": torch, "im": im})
+    given = {"model": torch.nn.Linear(4, 3), "x": torch.rand(6, 4), "y": torch.arange(6) % 3}
+    failed, attempted = doctest.testmod(import_module(name), extraglobs={"torch": torch, "im": im, **given})
     assert attempted and not failed
