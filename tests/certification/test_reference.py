@@ -16,11 +16,15 @@ REFERENCE = json.loads(Path(__file__).with_name("margin_bounds.json").read_text(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "architecture", "source", "count"),
-    [("mnist_certified", "mnist_small", "mnist-test", 100), ("resnet2b", "resnet2b", "cifar10", 68)],
+    ("case", "architecture", "source", "count"),
+    [
+        ("mnist_certified at 0.1", "mnist_small", "mnist-test", 100),
+        ("mnist_certified at 0.3", "mnist_small", "mnist-test", 100),
+        ("resnet2b at 2/255", "resnet2b", "cifar10", 68),
+    ],
 )
-def test_bounds_are_as_tight_as_another_verifiers_and_below_its_attack(assets, name, architecture, source, count):
-    (reference,) = (figures for key, figures in REFERENCE.items() if key.startswith(name))
+def test_bounds_are_as_tight_as_another_verifiers_and_below_its_attack(assets, case, architecture, source, count):
+    reference, name = REFERENCE[case], case.split()[0]
     model = runpy.run_path(str(assets / "models/architectures.py"))[architecture]()
     model.load_state_dict(read_weights(assets / f"models/{name}.pth"))
     split = load_data(DataConfig(source=str(assets / "data" / source)), for_training=False).test

@@ -62,9 +62,7 @@ class _Builder:
             if self._name not in _RULES or "out" in self._call.arguments:
                 raise unsupported(f"`{self._name.removeprefix('native_')}`")
             if not self._result.tensor.is_floating_point() or self._result.tensor.element_size() < 4:
-                raise unsupported(
-                    f"`{self._name}` in {self._result.tensor.dtype}, where bounds need float32 or float64"
-                )
+                raise unsupported(f"`{self._name}` in {self._result.tensor.dtype} (try model.float())")
             self._positions[position] = _RULES[self._name](self, **self._call.arguments)
         return simplified(self._layers, self._source(output))
 

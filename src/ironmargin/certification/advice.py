@@ -11,8 +11,8 @@ from ironmargin.runtime.batch import Batch
 # CROWN's multiply-adds for one example that take about five seconds.
 _MOST_WORK = {"cpu": 4e10}
 _MOST_ACCELERATOR_WORK = 4e12
-_TRIED_EXAMPLES = 4
-_ENOUGH_TO_TELL = 8
+_TRIED_EXAMPLES = 2
+_ENOUGH_TO_TELL = 4
 
 WHAT_WORKS = (
     "To get proofs, train a network for them (--objective certified, or the recipe cifar10-certified), or use "

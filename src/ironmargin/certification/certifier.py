@@ -166,7 +166,7 @@ def _by_bounds(
     result |= {"seconds_per_example": time_limit, "attack": "brief" if evaluation is None else evaluation.protocol}
     if too_large:
         result.notes.append("The network is too large for CROWN, so only intervals ran.")
-    if loose := advice.looseness(verdicts):
+    if method != "interval" and (loose := advice.looseness(verdicts)):
         result.warn(*loose)
     if unbounded := int((verdicts.bound == -torch.inf).sum()):
         result.warn("non-finite-bounds", f"{unbounded:,} of the bounds overflowed or were NaN, and prove nothing.")

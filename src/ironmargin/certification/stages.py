@@ -1,8 +1,10 @@
 """Taking a chunk of examples through the attack and the stages of a proof, cheapest first."""
 
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,12 +12,12 @@ from torch import Tensor
 from ironmargin import attacks
 from ironmargin.certification.prover import Prover
 from ironmargin.certification.verdicts import STAGES, Verdicts
-from ironmargin.errors import InputError
+from ironmargin.errors import InputError, IronmarginWarning
 from ironmargin.runs.runner import Chunk, Runner
 from ironmargin.runtime.batch import Batch
 from ironmargin.runtime.guards import Model
 
-_QUICK_STEPS, _THOROUGH_STEPS, _THOROUGH_TARGETS = 10, 50, 3
+_QUICK_STEPS, _THOROUGH_STEPS, _RIVALS = 10, 50, 3
 # Splitting units for seconds raises a bound by about the clean margin, and never by this many times as much.
 _HOPELESS = 10
 
@@ -91,14 +93,12 @@ class Stages:
         prover, batch = self.prover, chunk.batch
 
         def search(batch: Batch, generator: torch.Generator) -> Sequence[Tensor]:
-            problem = self.model, batch.x, batch.y, prover.threat
+            attack = partial(attacks.pgd, steps=_QUICK_STEPS)
             if thorough:
-                targets = min(_THOROUGH_TARGETS, prover.n_classes - 1)
-                points = attacks.apgd(
-                    *problem, loss="margin", targets=targets, steps=_THOROUGH_STEPS, generator=generator
-                )
-            else:
-                points = attacks.pgd(*problem, loss="margin", steps=_QUICK_STEPS, generator=generator)
+                attack = partial(attacks.apgd, steps=_THOROUGH_STEPS, targets=min(_RIVALS, prover.n_classes - 1))
+            # A weak attack only leaves more undecided, so its warnings do not bear on a proof.
+            with warnings.catch_warnings(action="ignore", category=IronmarginWarning):
+                points = attack(self.model, batch.x, batch.y, prover.threat, loss="margin", generator=generator)
             return self._tried(batch, points)
 
         if self.adversarial is None and len(rows):

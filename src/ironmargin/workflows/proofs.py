@@ -43,8 +43,18 @@ def add_proof(
 ) -> None:
     """Prove what the attacks left standing. `rows` are the examples' places in their split."""
     folder = out and out / f"certification-{seconds:g}s"
-    options = {"seconds": seconds, "evaluation": result, "seed": result.seed, "progress": progress, "world": world}
-    prove = partial(certify, model, examples, result.threat, out=folder, **options)
+    prove = partial(
+        certify,
+        model,
+        examples,
+        result.threat,
+        seconds=seconds,
+        evaluation=result,
+        seed=result.seed,
+        out=folder,
+        progress=progress,
+        world=world,
+    )
     try:
         proof = prove()
     except OtherWorkError:  # it belongs to an evaluation that this one has replaced

@@ -28,4 +28,4 @@ validation:
   every: 6
   select: last
 evaluation:
-  certify_seconds: 0  # CROWN leaves little open here, and splitting that would take longer than training
+  certify_seconds: 0  # splitting every undecided image would take longer than training
