@@ -200,3 +200,21 @@ def test_another_parser_reads_the_undecided_examples_and_an_attack_satisfies_its
         (tmp_path / "known.vnnlib").write_text(property_text(x[row], int(y[row]), 3, threat))
         assert satisfies(x_adv[row], tmp_path / "known.vnnlib") == (True, True)
         assert not satisfies(x[row] + 0.0601, tmp_path / "known.vnnlib")[0]
+
+
+def test_one_probability_is_not_taken_for_a_logit():
+    model, x, y = nn.Sequential(nn.Linear(2, 1), nn.Sigmoid()), torch.rand(3, 2), torch.ones(3)
+    with pytest.raises(im.InputError, match="without that last sigmoid"):
+        im.certify(model, (x, y), im.Linf(0.2))
+    assert im.certify(im.Smoothed(model, 0.25), (x, y), im.L2(0.1))["warning_codes"] == ["probabilities"]
+    assert im.certify(model.append(Function(lambda p: p - 0.5)), (x, y), im.Linf(0.2)).examples == 3
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: im.Smoothed(model, 0.25)], ids=["bounds", "votes"])
+def test_the_same_weights_in_another_network_cannot_resume(wrap, tmp_path):
+    x, y = torch.tensor([[0.8, 0.05], [0.7, 0.1]]), torch.zeros(2)
+    options = {"data": (x, y), "threat": im.L2(0.2, bounds=None), "out": tmp_path}
+    for _ in range(2):
+        im.certify(wrap(nn.ReLU()), **options)
+    with pytest.raises(im.InputError, match="cannot be resumed"):
+        im.certify(wrap(nn.Identity()), **options)

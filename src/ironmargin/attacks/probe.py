@@ -147,10 +147,16 @@ def _pile_up(logits: Tensor) -> bool:
     )
 
 
+def is_one_probability(logits: Tensor) -> bool:
+    """Whether a model's one output h, which is seen as (−h/2, h/2), stays in [0, 1]."""
+    is_one = len(logits) >= _FEWEST_FOR_A_TREND and logits.shape[1] == 2 and torch.equal(logits[:, 0], -logits[:, 1])
+    return is_one and bool(((logits[:, 1] >= 0) & (logits[:, 1] <= 0.5)).all())
+
+
 def _are_probabilities(logits: Tensor) -> bool:
     logits = logits[logits.isfinite().all(1)]
-    if len(logits) >= _FEWEST_FOR_A_TREND and logits.shape[1] == 2 and torch.equal(logits[:, 0], -logits[:, 1]):
-        return bool(((logits[:, 1] >= 0) & (logits[:, 1] <= 0.5)).all())  # one output h, seen as (−h/2, h/2)
+    if is_one_probability(logits):
+        return True
     return len(logits) > 0 and bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-2).all())
 
 

@@ -16,6 +16,9 @@ from ironmargin.errors import InputError
 _SHAPE_ONLY = {"empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"}
 # These take values out of PyTorch's sight without passing through the dispatcher.
 _EXITS = {"numpy", "tolist", "__array__", "__dlpack__"}
+# These copy the tensors in a list as numbers, also unseen. torch.Tensor([...]) does so through the last four.
+_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_CONVERSIONS = {"__float__", "__int__", "__index__", "__bool__"}
 
 
 class UnsupportedOperation(InputError):
@@ -143,6 +146,11 @@ class _Exits(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _EXITS and isinstance(self._recording.variable(args[0]), Variable):
             raise unsupported(f"`{name}` to compute outside PyTorch")
+        listed = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, list | tuple)]
+        read = _tensors(listed if name in _CONSTRUCTORS else args if name in _CONVERSIONS else ())
+        if any(isinstance(self._recording.variable(tensor), Variable) for tensor in read):
+            shown = name if name in _CONSTRUCTORS else "item()"
+            raise unsupported(f"`{shown}`, so its course can depend on the input's values")
         # Assigning to `.data` swaps a tensor's contents with no operation at all.
         is_data = name == "__set__" and getattr(func.__self__, "__name__", "") == "data"
         if is_data and any(isinstance(self._recording.variable(tensor), Variable) for tensor in _tensors(args)):

@@ -134,13 +134,15 @@ def _by_bounds(
             last = "interval"
         adversarial = None if evaluation is None else _adversarial_inputs(evaluation, threat, runner.examples.count)
         if folder is not None:
-            runner.world.on_writer(lambda: properties.begin(folder, model, first.x, threat))
+            properties.check(model, threat)
 
         time_limit = float(seconds) if last == "split" else 0.0
         attack = None if adversarial is None else digest([torch.tensor(sorted(adversarial))])
         signature = prover.outcome(first[:4]).margin.nan_to_num(0, 0, 0).tolist()
         settings = {"threat": threat.to_dict(), "method": method, "time limit": time_limit, "evaluation": attack}
-        runner.begin(settings | {"signature": signature})
+        runner.begin(settings | {"signature": signature, "network": prover.fingerprint()})
+        if folder is not None:
+            runner.world.on_writer(lambda: properties.begin(folder, model, first.x, threat))
         stages = Stages(
             runner,
             model,

@@ -2,14 +2,17 @@
 
 import math
 import time
+from dataclasses import fields
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ironmargin.bounds import crown
+from ironmargin.bounds.activations import CURVES, Curve
 from ironmargin.bounds.input_splitting import split_inputs
 from ironmargin.bounds.intervals import interval_bounds, margin_rows
+from ironmargin.bounds.network import Network
 from ironmargin.bounds.region import Region
 from ironmargin.bounds.tracing import trace
 from ironmargin.bounds.unit_splitting import split_units
@@ -17,6 +20,7 @@ from ironmargin.errors import InputError
 from ironmargin.losses.scores import at_label, margin
 from ironmargin.runtime.batch import Batch
 from ironmargin.runtime.borrow import Classifier
+from ironmargin.runtime.fingerprints import digest
 from ironmargin.threats import Lp
 
 _MOST_SPLIT_INPUTS = 8  # with more features, halving each once already makes too many boxes
@@ -42,12 +46,27 @@ class Prover:
         self._device = torch.device("cpu") if x.device.type == "mps" else x.device  # which has no float64
         with torch.no_grad():
             network, _ = trace(forward, x[[0, -1]])
+        _refuse_one_probability(network, x[:2])
         self._exact, self._quick = (network.to(each, self._device) for each in (torch.float64, dtype))
         self._quick_dtype, self.n_classes, self.work = dtype, network.n_classes, crown.work(network)
         self.splits_inputs = int((threat.unit(x).expand(x.shape[1:]) > 0).sum()) <= _MOST_SPLIT_INPUTS
         size = sum(math.prod(layer.shape) for layer in network.layers) + self.n_classes * math.prod(x.shape[1:])
         size += self.n_classes * (self.n_classes + math.prod(network.layers[-1].input_shape))
         self.batch_size = max(1, min(_UNITS_AT_ONCE * 4 // size, _WORK_AT_ONCE // max(self.work, 1), _MOST_AT_ONCE))
+
+    def fingerprint(self) -> str:
+        """A hash of the traced layers. The weights alone would not tell a ReLU from the lack of one."""
+        words, tensors = [], []
+        for layer in self._exact.layers:
+            words.append(type(layer).__name__)
+            for value in (getattr(layer, field.name) for field in fields(layer)):
+                if callable(value):  # a rearrangement shows in where it puts numbered inputs
+                    value = value(torch.arange(math.prod(layer.input_shape)).double().view(1, *layer.input_shape))
+                if isinstance(value, Tensor):
+                    tensors.append(value.float())
+                else:
+                    words.append(repr(value.inflections if isinstance(value, Curve) else value))
+        return digest([torch.tensor(list(" ".join(words).encode())), *tensors])
 
     @torch.no_grad()
     def outcome(self, batch: Batch) -> Outcome:
@@ -98,3 +117,16 @@ class Prover:
 def _least(bounds: Tensor) -> Tensor:
     """The least in each row. What is not finite bounds nothing."""
     return bounds.nan_to_num(-torch.inf, -torch.inf, -torch.inf).amin(1).cpu().double()
+
+
+def _refuse_one_probability(network: Network, x: Tensor) -> None:
+    """One output is read as a logit. A sigmoid's is always positive, so the second class would always be proved."""
+    last = network.nonlinear[-1] if network.nonlinear else 0
+    layer = network.layers[last]
+    if network.n_classes == 2 and getattr(layer, "curve", None) is CURVES["sigmoid"] and math.prod(layer.shape) == 1:
+        values = network.values(x.double())
+        if torch.allclose(values[-1].diff(dim=1).flatten(), values[last].flatten()):
+            raise InputError(
+                "The model's one output comes from a sigmoid, so it is a probability and not a logit. "
+                "Certify the model without that last sigmoid, which has the same answers."
+            )

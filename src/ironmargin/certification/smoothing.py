@@ -11,18 +11,20 @@ from scipy.special import betaincinv, betaln, log_ndtr, ndtr, ndtri
 from scipy.stats import binomtest
 from torch import Tensor
 
-from ironmargin.attacks.probe import check_labels
+from ironmargin.attacks.probe import check_labels, is_one_probability
+from ironmargin.attacks.verifier import margins
 from ironmargin.certification.result import SmoothedProof
 from ironmargin.errors import InputError
 from ironmargin.runs.runner import Runner
 from ironmargin.runtime.batch import Batch
-from ironmargin.runtime.borrow import Classifier, borrowed
+from ironmargin.runtime.borrow import Classifier, borrowed, seeded
 from ironmargin.runtime.guards import Model
 from ironmargin.settings import check_count, check_number
 from ironmargin.threats import Lp
 
 ABSTAIN = -1
 _FIRST_DRAWS = 256
+_SIGNED = 64
 _GROWTH = 1.25  # between two looks at the sequential test
 _VALUES_AT_ONCE = 2**19
 _EXAMPLES_BETWEEN_SAVES = 16
@@ -150,7 +152,13 @@ def certify_smoothed(runner: Runner, smoothed: Smoothed, threat: Lp, most: int) 
 
     parts = []
     with borrowed(smoothed.model, runner.device) as forward:
-        runner.begin({"threat": threat.to_dict(), **settings})
+        # The vote depends on the model far from the examples, so that is where the folder knows it by its answers.
+        with seeded(runner.device, 0), torch.no_grad():
+            noisy = first.x[torch.arange(_SIGNED) % len(first)]
+            noisy += smoothed.sigma * threat.unit(noisy) * torch.randn(noisy.shape).to(noisy)
+            logits = torch.cat([forward(part) for part in noisy.split(smoothed.batch_size or 8)])
+        signature = margins(logits, first.y[torch.arange(_SIGNED) % len(first)].clamp(0, logits.shape[1] - 1))
+        runner.begin({"threat": threat.to_dict(), **settings, "signature": signature.nan_to_num(0, 0, 0).tolist()})
         runner.bar.describe("Voting")
         for chunk in runner.chunks():
             threat.check(chunk.batch.x)
@@ -166,7 +174,14 @@ def certify_smoothed(runner: Runner, smoothed: Smoothed, threat: Lp, most: int) 
                     runner.save(chunk, found)
                     runner.bar.advance(len(rows))
             parts.append(found)
-    return SmoothedProof.of({name: torch.cat([part[name] for part in parts]) for name in parts[0]}, threat, settings)
+    result = SmoothedProof.of({name: torch.cat([part[name] for part in parts]) for name in parts[0]}, threat, settings)
+    if is_one_probability(logits):
+        result.warn(
+            "probabilities",
+            "The model's one output stays between 0 and 1, like a probability. It is read as a logit, so the vote "
+            "always goes to the second class and these certificates mean nothing. Leave out the last sigmoid.",
+        )
+    return result
 
 
 def _check(smoothed: Smoothed, first: Batch, threat: Lp) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,12 +20,15 @@ MODEL, INSTANCES = "model.onnx", "instances.csv"
 _VERIFIER_SECONDS = 300
 
 
-def begin(folder: Path, model: object, x: Tensor, threat: Lp) -> None:
-    """Write the model, so that whatever would stop the export shows before any proof is tried."""
+def check(model: object, threat: Lp) -> None:
     if threat.p != math.inf:
         raise InputError(f"VNN-LIB 1.0 describes boxes, so it takes ℓ∞ threats and not {threat}.")
     if not isinstance(model, nn.Module):
         raise InputError("To be exported with VNN-LIB properties, the model must be a torch.nn.Module.")
+
+
+def begin(folder: Path, model: Any, x: Tensor, threat: Lp) -> None:
+    """Write the model, so that whatever would stop the export shows before any proof is tried."""
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / MODEL) as path:
         write_onnx(Exportable(model, ModelConfig(), x[[0, -1]], {"threat": threat.to_dict()}), path)
@@ -39,6 +43,8 @@ def write_property(folder: Path, position: int, x: Tensor, label: int, n_classes
 
 def finish(folder: Path, names: Sequence[str]) -> None:
     write_text(folder / INSTANCES, "".join(f"{MODEL},{name},{_VERIFIER_SECONDS}\n" for name in names))
+    for stale in {path.name for path in folder.glob("example-*.vnnlib")} - set(names):  # of an earlier export
+        (folder / stale).unlink()
 
 
 def property_text(x: Tensor, label: int, n_classes: int, threat: Lp) -> str:

@@ -139,7 +139,7 @@ def _detail(key: str, old: Any, new: Any) -> str:
         return next(_detail(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name))
     if key == "sha256":
         return " (its source file has changed)"
-    if key in ("weights", "first_input", "signature"):
+    if key in ("weights", "network", "first_input", "signature"):
         return ""
     before, after = value_text(old), value_text(new)
     return f" ({key} was {before}, and is now {after})" if len(before + after) < 100 else f" ({key} differs)"
