@@ -73,13 +73,16 @@ def _linear_truth(weight, bias, x, y, p, options):
     logits, scaled = x @ weight.T + bias, weight * (1 if options["scale"] is None else options["scale"])
     slopes = torch.cdist(scaled[y], scaled, {math.inf: 1, 2: 2, 1: math.inf}[p], "donot_use_mm_for_euclid_dist")
     distances = ((logits.gather(1, y[:, None]) - logits) / slopes).nan_to_num(math.inf)
-    eps, robust = float(distances.amin(1).quantile(0.5)), []
-    for row, label in enumerate(y):
-        near = torch.cat(
-            [label[None], distances[row].topk(max(1, int((distances[row] <= eps).sum())), largest=False)[1]]
-        )
-        robust.append(linear_margins(weight[near], x[row, None], [0], bias=bias[near], eps=eps, p=p, **options)[0] > 0)
-    return im.Lp(eps, p=p, **options), torch.tensor(np.array(robust))
+    eps = float(distances.amin(1).quantile(0.5))
+
+    def withstands(row, label):
+        rivals = distances[row].topk(max(1, int((distances[row] <= eps).sum())), largest=False).indices
+        near = torch.cat([label[None], rivals])
+        return bool(linear_margins(weight[near], x[row, None], [0], bias=bias[near], eps=eps, p=p, **options)[0] > 0)
+
+    while (robust := torch.tensor([withstands(*each) for each in enumerate(y)])).float().mean() > 0.8:
+        eps *= 1.05  # the bounds have shielded too many
+    return im.Lp(eps, p=p, **options), robust
 
 
 def detached(p, setting, *, share, how="features"):
