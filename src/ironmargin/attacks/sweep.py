@@ -109,7 +109,9 @@ def through_gates(block: Block, *, draws: int, most_features: int) -> None:
     assert isinstance(ball, Ball)
     block.offset = ball.sample(generator)
     block.read(targeted_lead)
-    gates = block.track(_Gates(peak_normalised(block.grad), (block.grad == 0) & (ball.up > ball.down)))
+    # A gate gets no gradient on most examples. A pixel behind a few idle ReLUs gets none by chance, on one or two.
+    is_dead = (block.grad == 0) & ((block.grad == 0).float().mean(0) > 0.5) & (ball.up > ball.down)
+    gates = block.track(_Gates(peak_normalised(block.grad), is_dead))
     count = gates.is_dead.sum(1)
     block.keep((count > 0) & (count <= most_features))
     for draw in range(draws if len(block) else 0):
