@@ -20,8 +20,8 @@ from ironmargin.bounds.pooling import MaxPool
 from ironmargin.bounds.region import Region
 from ironmargin.bounds.tiles import footprint, tiling
 
-# The most coefficients that a layer holds at once. On a CPU, more would only fall out of the cache.
-_COEFFICIENTS = {"cpu": 2**20}
+# The most coefficients that a layer holds at once. On a CPU, fewer leave it to the overhead of small calls.
+_COEFFICIENTS = {"cpu": 2**22}
 _ACCELERATOR_COEFFICIENTS = 2**25
 
 # Which units are worth a closer range: before a ReLU, before a ReLU and a max pool, and before anything else.
