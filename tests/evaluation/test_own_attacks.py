@@ -200,9 +200,7 @@ def test_a_test_of_membership_that_cannot_work_is_refused(contains, message):
         im.evaluate(model, (x, y), type("Broken", (Shift,), {"contains": contains})(0.1))
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"protocol": "none", "attacks": [exact]}, {"batch_size": 16}]
-)
+@pytest.mark.parametrize("options", [{}, {"protocol": "none", "attacks": [exact]}, {"batch_size": 16}])
 @pytest.mark.parametrize("form", [tuple, lambda parts: DataLoader(TensorDataset(*parts), batch_size=9)])
 def test_further_inputs_travel_with_their_example(form, options):
     model, x, y = problem(30)
