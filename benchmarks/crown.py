@@ -34,7 +34,7 @@ CPU = torch.device("cpu")
 # The architecture, the data, the radius, the images, and the batch sizes to try.
 CASES = {
     "mnist_certified": ("mnist_small", "mnist-test", 0.1, 100, (1, 4, 20, 100)),
-    "resnet2b": ("resnet2b", "cifar10", 2 / 255, 32, (1, 4, 32)),
+    "resnet2b": ("resnet2b", "cifar10", 2 / 255, 100, (1, 4, 20, 100)),
 }
 Bound = Callable[[Tensor, Tensor], Tensor]
 
@@ -82,6 +82,8 @@ def measure(contender: Callable[..., Bound], name: str, assets: Path, library: P
         batches = list(zip(x.split(size), y.split(size), strict=True))
         found.clear()
         seconds[size] = seconds_for(lambda batches=batches: found.extend(bound(*batch) for batch in batches), CPU)
+        if seconds[size] > 1.5 * min(seconds.values()):  # larger batches would only be slower still
+            break
     milliseconds = {size: round(1e3 * each / len(x), 2) for size, each in seconds.items()}
     return {"milliseconds_an_image": milliseconds, "peak_megabytes": peak_megabytes(CPU)}, torch.cat(found).tolist()
 
