@@ -119,8 +119,7 @@ def _search_globally(gaps: Gaps) -> None:
     local, look = gaps.share.clone(), partial(_descend, steps=0)
     polish = partial(_descend, steps=POLISH_STEPS, size=POLISH_SIZE, jump=False, gaps=gaps)
     if has_lp_geometry(threat):
-        classes, levels = (HIGHEST, COARSE_LEVELS) if features <= FEW_FEATURES else (1, COARSE_LEVELS - 1)
-        gaps.run(gaps.closest(classes), look, partial(sweep, levels=levels))
+        gaps.run(gaps.closest(HIGHEST if features <= FEW_FEATURES else 1), look, partial(sweep, levels=COARSE_LEVELS))
     if features <= VERY_FEW_FEATURES or not has_lp_geometry(threat):
         gaps.run(gaps.closest(HIGHEST), polish, partial(best_of_draws, draws=DRAWS))
     if has_lp_geometry(threat):
