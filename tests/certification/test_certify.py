@@ -89,6 +89,23 @@ def test_what_is_not_finite_is_never_a_proof(value, layer):
         assert not proof.certified.any() and not proof.margins.isnan().any()
 
 
+def test_a_subclass_is_proved_only_if_it_keeps_the_ball():
+    class Renamed(im.L2):
+        pass
+
+    class Wider(im.L2):
+        def norm(self, delta):
+            return super().norm(delta) / 5
+
+    data = torch.tensor([[0.6, 0.4]]), torch.zeros(1).long()
+    assert im.certify(nn.Identity(), data, Renamed(0.05), progress=False).certified.all()
+    for model in (nn.Identity(), im.Smoothed(nn.Identity(), 0.25)):
+        with pytest.raises(im.InputError, match="Wider overrides"):
+            im.certify(model, data, Wider(0.05), progress=False)
+    with pytest.raises(im.InputError, match="Wider overrides"):
+        im.Certified(Wider(0.05))
+
+
 def test_a_tie_is_not_a_proof():
     x = torch.tensor([[0.75, 0.25]])
     proof = certify(nn.Identity(), x, im.Linf(0.25))

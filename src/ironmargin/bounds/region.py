@@ -10,6 +10,7 @@ from ironmargin.bounds.coefficients import Coefficients, dot, flat
 from ironmargin.bounds.layers import Box
 from ironmargin.errors import InputError
 from ironmargin.threats import Lp
+from ironmargin.threats.lp import has_lp_geometry
 
 _BISECTIONS = 48
 
@@ -17,6 +18,11 @@ _BISECTIONS = 48
 def check_threat(threat: object) -> Lp:
     if not isinstance(threat, Lp):
         raise InputError(f"Bounds need an ℓp ball, such as im.Linf(2 / 255) or im.L2(0.5), and {threat} is not one.")
+    if not has_lp_geometry(threat):
+        raise InputError(
+            f"{type(threat).__name__} overrides the geometry of its ball, so a proof for the ball may not hold for it. "
+            "Give a plain ball that contains its set, such as im.Linf(eps, scale=...)."
+        )
     return threat
 
 
