@@ -69,8 +69,17 @@ def apgd(
         if loss not in RIVAL_LOSSES:
             raise InputError('With targets, use loss="dlr" or "margin". To reach one class, give target_class instead.')
     attack = partial(search_apgd, loss=loss, targets=targets, steps=steps, restarts=restarts)
-    options = {"target_class": target_class, "early_stop": early_stop, "gradient_samples": gradient_samples}
-    return run_alone(attack, model, x, y, threat, generator=generator, **options).x_adv  # type: ignore[arg-type]
+    return run_alone(
+        attack,
+        model,
+        x,
+        y,
+        threat,
+        generator=generator,
+        target_class=target_class,
+        early_stop=early_stop,
+        gradient_samples=gradient_samples,
+    ).x_adv
 
 
 def search_apgd(search: Search, *, loss: str | Loss, targets: int | None, steps: int, restarts: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ironmargin.attacks.scores import lead
 from ironmargin.threats import Threat
 from ironmargin.threats.base import rows
 
@@ -55,9 +56,8 @@ def _climb(
 ) -> Tensor:
     def margins(points: Tensor, labels: Tensor) -> Tensor:
         logits = model(points).float()
-        own = logits.gather(1, labels[:, None])
         wrong = logits.argmax(1) != labels  # a tie goes to the first class, and forests do tie
-        return (logits.scatter(1, labels[:, None], -math.inf).amax(1) - own[:, 0]).nan_to_num(-math.inf) + wrong
+        return lead(logits, labels, labels).nan_to_num(-math.inf) + wrong
 
     best, highest = x.clone(), margins(x, y)
     point, margin, stalled = best.clone(), highest.clone(), torch.zeros_like(y)

@@ -118,16 +118,18 @@ def _search_globally(gaps: Gaps) -> None:
     threat, features = gaps.search.threat, gaps.search.x[0].numel()
     local, look = gaps.share.clone(), partial(_descend, steps=0)
     polish = partial(_descend, steps=POLISH_STEPS, size=POLISH_SIZE, jump=False, gaps=gaps)
-    if has_lp_geometry(threat):
-        gaps.run(gaps.closest(HIGHEST if features <= FEW_FEATURES else 1), look, partial(sweep, levels=COARSE_LEVELS))
-    if features <= VERY_FEW_FEATURES or not has_lp_geometry(threat):
-        gaps.run(gaps.closest(HIGHEST), polish, partial(best_of_draws, draws=DRAWS))
-    if has_lp_geometry(threat):
-        rugged = gaps.improved_on(local)[:, None]
-        gaps.run(rugged & gaps.closest(HIGHEST), polish, partial(sweep, levels=FINE_LEVELS))
-        gaps.run(rugged & gaps.closest(HIGHEST, ROUNDS[1].share), polish, partial(sweep, levels=4 * FINE_LEVELS))
-        _scout(gaps, from_afar, FAR_STARTS)
-        _scout(gaps, partial(through_gates, draws=2 * DRAWS, most_features=VERY_FEW_FEATURES), 1)
+    drawn = partial(best_of_draws, draws=DRAWS)
+    if not has_lp_geometry(threat):
+        gaps.run(gaps.closest(HIGHEST), polish, drawn)
+        return
+    gaps.run(gaps.closest(HIGHEST if features <= FEW_FEATURES else 1), look, partial(sweep, levels=COARSE_LEVELS))
+    if features <= VERY_FEW_FEATURES:
+        gaps.run(gaps.closest(HIGHEST), polish, drawn)
+    rugged = gaps.improved_on(local)[:, None]
+    gaps.run(rugged & gaps.closest(HIGHEST), polish, partial(sweep, levels=FINE_LEVELS))
+    gaps.run(rugged & gaps.closest(HIGHEST, ROUNDS[1].share), polish, partial(sweep, levels=4 * FINE_LEVELS))
+    _scout(gaps, from_afar, FAR_STARTS)
+    _scout(gaps, partial(through_gates, draws=2 * DRAWS, most_features=VERY_FEW_FEATURES), 1)
 
 
 def _scout(gaps: Gaps, start: Start, copies: int) -> None:

@@ -49,8 +49,9 @@ def fgsm(
         [0.25]
     """
     attack = partial(_one_step, score=as_score(loss, LOSSES, targeted=target_class is not None))
-    options = {"target_class": target_class, "early_stop": early_stop}
-    return run_alone(attack, model, x, y, threat, generator=generator, **options).x_adv  # type: ignore[arg-type]
+    return run_alone(
+        attack, model, x, y, threat, generator=generator, target_class=target_class, early_stop=early_stop
+    ).x_adv
 
 
 def pgd(
@@ -103,8 +104,17 @@ def pgd(
         size = max(2.5 / steps, 0.25) * search.threat.eps if step_size is None else step_size
         _climb(search, score, [size] * steps, restarts=restarts)
 
-    options = {"target_class": target_class, "early_stop": early_stop, "gradient_samples": gradient_samples}
-    return run_alone(attack, model, x, y, threat, generator=generator, **options).x_adv  # type: ignore[arg-type]
+    return run_alone(
+        attack,
+        model,
+        x,
+        y,
+        threat,
+        generator=generator,
+        target_class=target_class,
+        early_stop=early_stop,
+        gradient_samples=gradient_samples,
+    ).x_adv
 
 
 def _one_step(search: Search, *, score: Score) -> None:

@@ -73,7 +73,8 @@ def probe_model(verifier: Verifier, batch: Batch, threat: Threat, *, uses_gradie
     """Look at the model on a few examples. Without `uses_gradients`, it need not be differentiable."""
     logits = _first_logits(verifier, batch)
     check_labels(batch.y, logits.shape[1])
-    live = logits[:, unmasked(logits)].nan_to_num(0, 0, 0)
+    in_use = unmasked(logits)
+    live = logits[:, in_use].nan_to_num(0, 0, 0)
     # Rounding grows with the logits' size, and only their differences matter. A mask or an offset changes neither test.
     size = float(live.abs().max())
     spread = float((live.amax(1) - live.amin(1)).max()) or size
@@ -89,10 +90,10 @@ def probe_model(verifier: Verifier, batch: Batch, threat: Threat, *, uses_gradie
         misleads = not is_random and threat.eps > 0 and _gradients_mislead(verifier, batch, gradient, threat)
     return Probe(
         n_classes=logits.shape[1],
-        signature=[] if is_random else (logits * unmasked(logits))[:4, :8].nan_to_num(0, 0, 0).flatten().tolist(),
+        signature=[] if is_random else (logits * in_use)[:4, :8].nan_to_num(0, 0, 0).flatten().tolist(),
         is_random=is_random,
         gives_probabilities=uses_gradients and _are_probabilities(logits),
-        saturates=uses_gradients and _pile_up(logits[:, unmasked(logits)]),
+        saturates=uses_gradients and _pile_up(logits[:, in_use]),
         depends_on_batch=not is_random and len(batch) > 2 and differs(verifier.logits(batch[:2]), 0.05),
         misleading_gradients=misleads,
     )

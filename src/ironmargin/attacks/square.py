@@ -54,8 +54,17 @@ def square(
     """
     check_count("queries", queries)
     attack = partial(search_square, queries=queries, score=as_score(loss, LOSSES, targeted=target_class is not None))
-    options = {"target_class": target_class, "early_stop": early_stop, "uses_gradients": False}
-    return run_alone(attack, model, x, y, threat, generator=generator, **options).x_adv  # type: ignore[arg-type]
+    return run_alone(
+        attack,
+        model,
+        x,
+        y,
+        threat,
+        generator=generator,
+        target_class=target_class,
+        early_stop=early_stop,
+        uses_gradients=False,
+    ).x_adv
 
 
 def search_square(

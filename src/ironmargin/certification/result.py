@@ -6,16 +6,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from scipy.stats import binomtest
 from torch import Tensor
 
 from ironmargin import __version__
 from ironmargin.certification.verdicts import STAGES, Verdicts
-from ironmargin.errors import InputError
 from ironmargin.formatting import percent
 from ironmargin.runs.files import read_tensors
 from ironmargin.runs.journal import Journal
-from ironmargin.runs.results import Result, stored
+from ironmargin.runs.results import Result, stored, wilson_interval
 from ironmargin.threats import Threat
 
 
@@ -41,7 +39,7 @@ class _Certification(Result):
             examples=count,
             clean_accuracy=int(correct.sum()) / count,
             certified_accuracy=proved / count,
-            certified_interval=list(map(float, binomtest(proved, count).proportion_ci(method="wilson"))),
+            certified_interval=list(wilson_interval(proved, count)),
             proved=proved,
             **figures,
             warnings=[],
@@ -55,9 +53,9 @@ class _Certification(Result):
     @cached_property
     def _tensors(self) -> Mapping[str, Tensor]:
         """A loaded result reads these when they are first asked for."""
-        parts = [read_tensors(file) for file in Journal(self._folder).files()]
-        if sum(len(part["label"]) for part in parts) != self.examples:
-            raise InputError(f"The verdict on each example is kept in {self._folder / 'progress'}, and is not there.")
+        journal = Journal(self._folder)
+        parts = [read_tensors(file) for file in journal.files()]
+        journal.check_complete(sum(len(part["label"]) for part in parts), self.examples)
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def _summary(self) -> str:

@@ -1,36 +1,24 @@
 """What an evaluation found, and its stored form."""
 
 import copy
-import math
 from collections.abc import Mapping
 from functools import cached_property
 from html import escape
 from pathlib import Path
-from statistics import NormalDist, fmean
+from statistics import fmean
 from typing import Any, Self
 
 from torch import Tensor
 
 from ironmargin import __version__
-from ironmargin.errors import InputError
 from ironmargin.evaluation.setup import Setup
 from ironmargin.evaluation.verdicts import NO_STAGE, AdversarialInputs, Progress, Verdicts
 from ironmargin.formatting import percent
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import read_tensors
 from ironmargin.runs.journal import Journal
-from ironmargin.runs.results import EvaluationRecord
+from ironmargin.runs.results import EvaluationRecord, wilson_interval
 from ironmargin.threats import Threat, threat_from_dict
-
-_Z = NormalDist().inv_cdf(0.975)
-
-
-def wilson_interval(successes: int, count: int) -> tuple[float, float]:
-    """The 95% Wilson score interval, (k + z²/2 ± z·√(k(n − k)/n + z²/4)) / (n + z²)."""
-    centre = successes + _Z**2 / 2
-    half = _Z * math.sqrt(successes * (count - successes) / count + _Z**2 / 4)
-    low, high = (centre - half) / (count + _Z**2), (centre + half) / (count + _Z**2)
-    return (low if successes else 0.0), (high if successes < count else 1.0)
 
 
 class Evaluation(EvaluationRecord):
@@ -100,13 +88,12 @@ class Evaluation(EvaluationRecord):
     @cached_property
     def _examples(self) -> tuple[Verdicts, Mapping[int, Tensor]]:
         """A loaded result reads these when they are first asked for."""
-        parts, adversarial = [], AdversarialInputs()
-        for file in Journal(self._folder).files():
+        journal, parts, adversarial = Journal(self._folder), [], AdversarialInputs()
+        for file in journal.files():
             progress = Progress.from_tensors(int(file.stem), read_tensors(file))
             adversarial.add(progress, file)
             parts.append(progress.verdicts)
-        if sum(len(part.label) for part in parts) != self.examples:
-            raise InputError(f"The verdict on each example is kept in {self._folder / 'progress'}, and is not there.")
+        journal.check_complete(sum(len(part.label) for part in parts), self.examples)
         return Verdicts.joined(parts), adversarial
 
     @property

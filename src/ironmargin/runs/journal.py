@@ -73,6 +73,11 @@ class Journal:
     def files(self) -> list[Path]:
         return sorted(self._chunks.glob("*.safetensors"))
 
+    def check_complete(self, found: int, examples: int) -> None:
+        """Refuse a finished result whose `files` do not hold a verdict for each of its examples."""
+        if found != examples:
+            raise InputError(f"The verdict on each example is kept in {self._chunks}, and is not there.")
+
     def begin(self, plan: Plan, upgrade: Callable[[Plan, Plan], Plan] | None = None) -> Plan:
         """Record the plan, or check it against the one being resumed. Gives the one that the folder was begun with.
 

@@ -1,13 +1,25 @@
 """Results as typed values that save and load themselves."""
 
 import copy
+import math
 from os import PathLike
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any, ClassVar, NamedTuple, Self
 
 from ironmargin.errors import InputError
 from ironmargin.runs.files import read_json, write_json
 from ironmargin.runtime.tasks import is_imbalanced
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+def wilson_interval(successes: int, count: int) -> tuple[float, float]:
+    """The 95% Wilson score interval, (k + z²/2 ± z·√(k(n − k)/n + z²/4)) / (n + z²)."""
+    centre = successes + _Z**2 / 2
+    half = _Z * math.sqrt(successes * (count - successes) / count + _Z**2 / 4)
+    low, high = (centre - half) / (count + _Z**2), (centre + half) / (count + _Z**2)
+    return (low if successes else 0.0), (high if successes < count else 1.0)
 
 
 class Diagnostic(NamedTuple):

@@ -16,6 +16,7 @@ from ironmargin.runtime.console import progress
 from ironmargin.runtime.devices import device_of, resolve_device
 from ironmargin.settings import check_number
 from ironmargin.threats import StoredThreat, threat_from_dict
+from ironmargin.workflows.evaluate import chosen_rows
 from ironmargin.workflows.load import OpenRun, open_run
 from ironmargin.workflows.run_data import run_data
 from ironmargin.workflows.theory import statement
@@ -58,9 +59,7 @@ def _measure(
     objective = make_objective(options | {"attack_steps": ATTACK_STEPS}, run.threat)
 
     examples, split = run_data(run.directory, "test", {"source": data} if data else {})
-    split = split.subset(
-        torch.randperm(len(split), generator=torch.Generator().manual_seed(seed))[:sample].sort().values
-    )
+    split = split.subset(chosen_rows(len(split), None, sample, seed))
     network = run.model.to(resolve_device(device))
     result = evaluate(network, split, run.threat, protocol=PROTOCOL, seed=seed, class_names=run.manifest.class_names)
     clean, adversarial = _mean_terms(objective, network, split, result, seed)
