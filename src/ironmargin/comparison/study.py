@@ -23,7 +23,18 @@ USUAL_OBJECTIVES = ("trades", "psal", "adv-comp-sum")
 
 
 class CompareConfig(Settings):
-    """The `compare` section. docs/compare.md describes each key."""
+    """The `compare` section, which only `ironmargin compare` reads.
+
+    Attributes:
+        objectives: A list of names, or a mapping from each label to its own settings and `grid`.
+        grid: The values to try for every objective. A mapping gives every combination of its values.
+        seeds: The number of final runs of each objective.
+        trial_seed: The seed of the tuning trials. Unset, it is that of the first final run.
+        choose: The held-out accuracy that chooses among an objective's trials.
+        min_clean: The clean accuracy that a trial needs in order to be chosen.
+        baseline: The label of the objective that the others are measured against.
+        confirm: A second `protocol` for each objective's first seed, with its `limit` or `sample`.
+    """
 
     objectives: Any = None
     grid: Any = None

@@ -44,7 +44,13 @@ def short_name(objective: str) -> str:
 
 
 class ValidationConfig(Settings):
-    """The `validation` section: the held-out training data that chooses the checkpoint."""
+    """The `validation` section: the held-out training data that chooses the checkpoint.
+
+    Attributes:
+        examples: How many examples to hold out. 0 turns validation off.
+        every: Epochs between validations. The last epoch always has one.
+        select: The accuracy that chooses the checkpoint, or `last` for the final weights.
+    """
 
     examples: int | None = Field(default=None, ge=0)
     every: int | None = Field(default=None, ge=1)
@@ -52,7 +58,13 @@ class ValidationConfig(Settings):
 
 
 class Config(Settings):
-    """Everything that defines a run. docs/configuration.md describes each key."""
+    """Everything that defines a run. Each attribute that is not listed here is a section.
+
+    Attributes:
+        about: A recipe's description of itself. It does not affect training.
+        seed: The seed of everything random, apart from the split of the data.
+        device: `cpu`, `cuda` or `cuda:N`. `auto` takes CUDA when it is present.
+    """
 
     about: dict[str, Any] | None = None
     data: DataConfig = DataConfig()

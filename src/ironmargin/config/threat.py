@@ -23,10 +23,17 @@ class Typed(tuple[str, ...]):
 
 
 class ThreatConfig(Settings):
-    """The data supplies what is left out: its usual radius, its bounds and its scale.
+    """What the attacker may change. The data supplies what is left out: its usual radius, its bounds and its scale.
 
-    A plain ball is `norm` and `eps`. Any other threat is its `spec`, as `--threat` takes it, or else the `record` of
-    an instance. A spec may name a file, but only the call that names it too, in `build`, makes it run.
+    A plain ball is `norm` and `eps`. Any other threat is its `spec`, or else the `record` of an instance. A spec may
+    name a file, but that file runs only if the command line or the Python call names it too.
+
+    Attributes:
+        norm: `linf`, `l2`, `l1` or another ℓp norm, such as `l3`. Without it or a `spec`, the norm is `linf`.
+        eps: The radius, such as 8/255. A named data set has a usual one.
+        bounds: The range that perturbed inputs stay in: that of the data, none, or `[low, high]`.
+        spec: The threat as `--threat` takes it, or a list of them.
+        record: The threat instance that a Python call gave, as the run stored it.
     """
 
     norm: str | None = None

@@ -19,7 +19,28 @@ Side = Annotated[int, Field(ge=1, le=2 * MAX_IMAGE_SIZE)]
 
 
 class DataConfig(Settings):
-    """Where the examples are and how to read them. docs/data.md describes each key."""
+    """Where the examples are and how to read them.
+
+    Attributes:
+        source: A data set's name, or an image folder, Parquet, `.npz`, IDX or CSV file.
+        label: The column of a table that holds the class.
+        label_file: Tables that give the class of each image.
+        classes: The class names, in the order of the model's outputs.
+        test_fraction: The share of the examples that is set aside when the data has no test split.
+        split_seed: The seed of that split and of the held-out examples.
+        stream: Whether to read examples from disk as they are needed. Unset, this depends on the data's size.
+        image_size: The side of the square image that the model is given.
+        resize: The size before the crop: the shorter side, both sides as in `224x224`, or `fit`.
+        interpolation: How images are resampled when they are resized.
+        resize_as: Whose rounding of the crop and the pixels to follow.
+        channels: 1 for grey images and 3 for colour. Unset, this is read from the images.
+        layout: The order of an array's axes. Unset, this is read from its shape.
+        drop: Columns of a table to leave out, such as an ID.
+        immutable: Columns of a table that the attacker cannot change.
+        header: Whether a table's first row names its columns.
+        encoding: A table's text encoding, if the one that is shown is wrong.
+        decimal: A table's decimal mark. Unset, this is read from the cells.
+    """
 
     source: str = "digits"
     label: str | None = None

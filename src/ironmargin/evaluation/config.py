@@ -24,7 +24,18 @@ def parse_radii(radii: Any) -> tuple[float, ...]:
 
 
 class EvaluationConfig(Settings):
-    """Which examples to evaluate, and how. docs/evaluation.md describes each key."""
+    """Which examples to evaluate, and how.
+
+    Attributes:
+        protocol: The attacks to run: `fast`, `autoattack`, `pgd40`, `reference` or `none`.
+        split: The examples to score. `none` skips the evaluation after training.
+        limit: Score only the first N examples.
+        sample: Score only N random examples.
+        radii: The radii of the curve of accuracy against radius. `none` skips the curve.
+        batch_size: The most examples in one pass through the model.
+        certify: Whether to try to prove the examples robust too.
+        certify_seconds: The time that the proof of one example may take.
+    """
 
     protocol: str = "fast"
     split: Literal["test", "validation", "none"] = "test"

@@ -13,7 +13,19 @@ PYTHON_SPEC = "python"
 
 
 class ModelConfig(Settings):
-    """Which network to build, what it starts from, and how it normalises its inputs."""
+    """Which network to build, what it starts from, and how it normalises its inputs.
+
+    Attributes:
+        spec: The network, as `--model` takes it. Unset, it is chosen from the data or from `weights`.
+        weights: A checkpoint or a run to start from.
+        pretrained: Whether a timm, torchvision or Hugging Face model without `weights` gets its published ones.
+        activation: The activation function of a built-in network.
+        mean: What is subtracted from the inputs: one number, or one for each channel or feature.
+        std: What the inputs are then divided by, in the same form.
+        one_logit: Whether two classes share one output, which is positive for the second class.
+        other_classes: Whether outputs that the data has no class for count in an evaluation.
+        hf_config: A Hugging Face model's architecture, as the run stored it.
+    """
 
     spec: str | None = None
     weights: str | None = None

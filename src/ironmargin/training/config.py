@@ -10,7 +10,43 @@ from ironmargin.settings import Number, Settings
 
 
 class TrainingConfig(Settings):
-    """docs/configuration.md describes each key. None and "auto" are chosen to suit the data and the machine."""
+    """The `training` section. Most settings that are unset or `auto` are chosen to suit the data and the machine.
+
+    Attributes:
+        epochs: Passes over the training data.
+        batch_size: Examples in a step, over all processes.
+        micro_batch_size: The most examples in one pass through the model. A smaller one saves memory.
+        optimizer: `sgd` has Nesterov momentum. `muon` is Muon for hidden weights and SGD for the rest.
+        lr: The peak learning rate.
+        momentum: SGD's momentum, and AdamW's β₁.
+        weight_decay: Weight decay, which leaves out biases and normalisation layers.
+        muon_lr: Muon's own learning rate.
+        muon_weight_decay: Muon's own weight decay.
+        backbone_lr_scale: The learning rate of all layers but the head, relative to the head's. 0 freezes them.
+        warmup: The share of the run over which the learning rate rises.
+        decay: How the learning rate then falls to 0.
+        clip_norm: The gradient's largest norm. 0 turns clipping off.
+        average_decay: The decay of the moving average of the weights. 0 turns averaging off.
+        average_batch_norm: Whether BatchNorm's running statistics are averaged too.
+        augment: Any of `crop`, `shift`, `flip` and `resized-crop`, or `[]` for none.
+        repeats: How often each example appears in its batch, augmented anew.
+        cutmix: The chance that an image gets CutMix.
+        balance: How imbalanced classes are evened out: by sampling, or by weights in the loss.
+        extra_data: An `.npz` file of further training examples, with the arrays `image` and `label`.
+        extra_share: The share of each batch that comes from `extra_data`.
+        radius_ramp: The share of the run over which the radius grows from 0.
+        overfitting_guard: Whether to add attack steps when catastrophic overfitting appears.
+        awp: The size γ of adversarial weight perturbation, such as 0.005. 0 turns it off.
+        awp_start: The share of the run before weight perturbation starts.
+        teacher: A run whose model your own objective sees as its teacher.
+        batch_norm_momentum: BatchNorm's momentum, in place of the model's own.
+        sync_batch_norm: Whether BatchNorm takes its statistics over all processes. It needs GPUs.
+        precision: The precision of the model's passes. Perturbations and losses are always float32.
+        compile: Whether the attack's passes go through `torch.compile`.
+        checkpoint_minutes: Minutes between checkpoints within an epoch.
+        keep_every: Keep the weights of every nth epoch.
+        tensorboard: Whether to write TensorBoard logs.
+    """
 
     epochs: int | None = Field(default=None, ge=1)
     batch_size: int | None = Field(default=None, ge=1)
