@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,11 +18,13 @@ from ironmargin.data.cache import CACHE_VERSION, digest_of
 from ironmargin.data.labels import find_classes, listed
 from ironmargin.data.preprocessing import Plan, make_plan
 from ironmargin.data.sampling import stratified
-from ironmargin.data.source import Encoded, Part, Request, Source
+from ironmargin.data.schema import Schema
+from ironmargin.data.source import Array, Encoded, Part, Request, Source
 from ironmargin.data.split import Origins, Split
 from ironmargin.data.storage import hold, on_disk
 from ironmargin.data.summary import count_repeats, moments
 from ironmargin.data.tables.reach import describe_reach
+from ironmargin.data.tables.survey import survey
 from ironmargin.errors import InputError
 
 _SMALLEST_CROPPED = {"colour": 24, "grey": 64}  # smaller grey images are centred symbols, which a shift only harms
@@ -51,9 +53,11 @@ class Data:
         if source.from_label_files:
             self.preprocessing["label_files"] = True
         self.scale: Tensor | None = None
+        self.schema: Schema | None = None
         if self.kind == "table":
             reach, self.scale = describe_reach(source, request, lambda: self.train if self.has_train else self.test)
             self.preprocessing |= reach
+            self.schema = self._survey()
         if request.for_training and self.has_train:
             self._describe_training()
 
@@ -184,6 +188,14 @@ class Data:
             f"{repeats:,} of the {len(self.test):,} test examples also occur in training, which makes a model look "
             "more accurate and more robust than it is. Remove the duplicates."
         )
+
+    def _survey(self) -> Schema:
+        order = sorted(self._parts, key=lambda name: name != "train")
+        values = [cast(Array, self._parts[name].examples).whole() for name in order]
+        training = self._seeded_rows[0] if "all" in self._parts else slice(len(values[0]))
+        schema = survey(self.preprocessing["columns"], np.concatenate(values), training, {}, {})
+        immutable = set(self.preprocessing["immutable"])
+        return Schema(tuple(replace(column, immutable=not immutable.isdisjoint(column.sources)) for column in schema))
 
     def _settle_roles(self) -> None:
         parts = self._parts
