@@ -67,8 +67,8 @@ def test_someone_elses_checkpoint_can_be_reported(image_run, cli, tmp_path):
     shutil.copy(image_run.path / "best.safetensors", tmp_path / "theirs.safetensors")
     options = ["--weights", tmp_path / "theirs.safetensors", "--data", "digits", "--protocol", "pgd40", "--limit", "40"]
     printed = cli("evaluate", "linear", *options, "--out", tmp_path / "checked", "--json")
-    assert cli("report", tmp_path / "checked").code == 0
     shown = page(tmp_path / "checked")
+    assert cli("report", tmp_path / "checked").code == 0 and page(tmp_path / "checked") == shown
     assert f"{json.loads(printed.out)['robust_accuracy']:.1%}" in shown.h1.text
     assert shown.select_one("#command").text.startswith("ironmargin evaluate linear --weights")
 

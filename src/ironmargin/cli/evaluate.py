@@ -62,7 +62,7 @@ def evaluate(
         return
     print_evaluation(result)
     if folder:
-        show(f"The verdicts and adversarial inputs are in {printable(folder)}")
+        show(f"The verdicts, the adversarial inputs and report.html are in {printable(folder)}")
 
 
 def print_evaluation(result: EvaluationRecord) -> None:

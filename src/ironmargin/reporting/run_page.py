@@ -7,7 +7,6 @@ from typing import Any
 
 from ironmargin.formatting import SPLITS, counted, duration, last_part
 from ironmargin.objectives.declared import declared
-from ironmargin.reporting import charts
 from ironmargin.reporting.examples import read_examples
 from ironmargin.reporting.page import render
 from ironmargin.runs.directory import Manifest, RunDirectory
@@ -31,8 +30,8 @@ _ATTACKS = {
 Record = Mapping[str, Any]
 
 
-def evaluation_page(path: Path) -> str:
-    evaluation = EvaluationRecord.load(path)
+def evaluation_page(evaluation: EvaluationRecord, folder: Path | None) -> str:
+    """`folder` holds its examples."""
     model, data = evaluation.get("model", {}), evaluation.get("data", {})
     names = [last_part(model.get("weights") or model.get("name", "")), last_part(data.get("name", ""))]
     return render(
@@ -42,7 +41,7 @@ def evaluation_page(path: Path) -> str:
         others=[],
         facts=list(_evaluation_facts(evaluation)),
         command=shlex.join(evaluation["command"]) if "command" in evaluation else None,
-        **_evaluation_values(evaluation, path.parent if path.name == "evaluation.json" else None),
+        **_evaluation_values(evaluation, folder),
     )
 
 
@@ -66,8 +65,8 @@ def run_page(directory: RunDirectory) -> str:
         "epochs": config["training"]["epochs"],
         "kept": kept[-1] if kept and config["validation"]["select"] != "last" else None,
         "held_out": manifest.split.get("held_out", 0),
-        "accuracy_chart": charts.svg_address(charts.accuracy_curves, epochs) if epochs else None,
-        "loss_chart": charts.svg_address(charts.loss_curves, epochs) if epochs else None,
+        "accuracy_chart": _chart("accuracy_curves", epochs) if epochs else None,
+        "loss_chart": _chart("loss_curves", epochs) if epochs else None,
         "proofs": list(_proofs(directory, found)),
         "changes": manifest.changes,
         "config": dump_yaml(config),
@@ -87,6 +86,12 @@ def run_page(directory: RunDirectory) -> str:
         command=_repeating_command(directory, config),
         **_evaluation_values(evaluation, lead),
     )
+
+
+def _chart(name: str, drawn: object) -> str:
+    from ironmargin.reporting import charts  # most evaluations have none, and need not wait for matplotlib
+
+    return charts.svg_address(getattr(charts, name), drawn)
 
 
 def _proofs(directory: RunDirectory, others: Mapping[Path, Record]) -> Iterator[tuple[str, Record]]:
@@ -116,7 +121,7 @@ def _evaluation_values(evaluation: EvaluationRecord | None, folder: Path | None)
         "imbalanced": evaluation.is_imbalanced,
         "classes": sorted(classes, key=lambda entry: entry["robust_accuracy"]),
         "examples": read_examples(folder, evaluation) if folder else [],
-        "radius_chart": curve and charts.svg_address(charts.radius_curve, evaluation),
+        "radius_chart": curve and _chart("radius_curve", evaluation),
         "attacks": _ATTACKS,
     }
 

@@ -11,14 +11,14 @@ from ironmargin.errors import InputError
 from ironmargin.runs.files import read_json, write_json
 from ironmargin.runtime.tasks import is_imbalanced
 
-_Z = NormalDist().inv_cdf(0.975)
+Z_95 = NormalDist().inv_cdf(0.975)
 
 
-def wilson_interval(successes: int, count: int) -> tuple[float, float]:
-    """The 95% Wilson score interval, (k + z²/2 ± z·√(k(n − k)/n + z²/4)) / (n + z²)."""
-    centre = successes + _Z**2 / 2
-    half = _Z * math.sqrt(successes * (count - successes) / count + _Z**2 / 4)
-    low, high = (centre - half) / (count + _Z**2), (centre + half) / (count + _Z**2)
+def wilson_interval(successes: int, count: int, z: float = Z_95) -> tuple[float, float]:
+    """The Wilson score interval, (k + z²/2 ± z·√(k(n − k)/n + z²/4)) / (n + z²), at 95% by default."""
+    centre = successes + z**2 / 2
+    half = z * math.sqrt(successes * (count - successes) / count + z**2 / 4)
+    low, high = (centre - half) / (count + z**2), (centre + half) / (count + z**2)
     return (low if successes else 0.0), (high if successes < count else 1.0)
 
 

@@ -12,6 +12,8 @@ from ironmargin.errors import InputError
 from ironmargin.evaluation import Evaluation
 from ironmargin.models.black_box import BlackBox
 from ironmargin.models.kinds.onnx import OnnxModel
+from ironmargin.reporting.run_page import evaluation_page
+from ironmargin.runs.files import write_text
 from ironmargin.runs.journal import Journal
 from ironmargin.runtime import user_code
 from ironmargin.runtime.console import say
@@ -67,7 +69,11 @@ def evaluate_saved(
             about_model=subject.about,
             arguments=[target, *arguments, *chain(*named)],
         )
-    return (result, out) if world.is_writer else None
+    if not world.is_writer:
+        return None
+    if out is not None:
+        write_text(out / "report.html", evaluation_page(result, out))
+    return result, out
 
 
 def check_boundable(target: str, subject: Subject) -> None:

@@ -8,6 +8,7 @@ from ironmargin.reporting.comparison_page import comparison_page, write_comparis
 from ironmargin.reporting.run_page import evaluation_page, run_page
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import read_json, write_text
+from ironmargin.runs.results import EvaluationRecord
 
 
 def write_report(path: Path, out: Path | None = None) -> Path:
@@ -29,7 +30,7 @@ def write_report(path: Path, out: Path | None = None) -> Path:
         is_usual_name = file.name in (results.FILE_NAME, "evaluation.json")
         usual = file.with_name("report.html") if is_usual_name else file.with_suffix(".html")
         if not results.is_results(read_json(file)):
-            page = evaluation_page(file)
+            page = evaluation_page(EvaluationRecord.load(file), file.parent if file.name == "evaluation.json" else None)
         elif out is None and is_usual_name:
             return write_comparison(results.read_results(file), file.parent)
         else:
