@@ -11,9 +11,12 @@ import ironmargin as im
 
 ROOT = Path(im.__file__).parent
 MODULES = [
-    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
+    pytest.param(
+        ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"),
+        marks=[pytest.mark.slow] if "im.train(" in text or "im.compare(" in text else [],
+    )
     for path in sorted(ROOT.rglob("*.py"))
-    if any(">>> " in line and "+SKIP" not in line for line in path.read_text().splitlines())
+    if ">>> " in (text := path.read_text())
 ]
 
 
@@ -21,5 +24,7 @@ MODULES = [
 def test_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     given = {"model": torch.nn.Linear(4, 3), "x": torch.rand(6, 4), "y": torch.arange(6) % 3}
-    failed, attempted = doctest.testmod(import_module(name), extraglobs={"torch": torch, "im": im, **given})
+    failed, attempted = doctest.testmod(
+        import_module(name), extraglobs={"torch": torch, "im": im, **given}, optionflags=doctest.ELLIPSIS
+    )
     assert attempted and not failed

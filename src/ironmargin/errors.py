@@ -7,15 +7,41 @@ from types import ModuleType
 
 
 class InputError(ValueError):
-    """Something the caller gave cannot be used: an option, a name, a file, a shape or a label."""
+    """Something the caller gave cannot be used: an option, a name, a file, a shape or a label.
+
+    The message names the cause and the cure. A command prints it and exits with status 2.
+
+    Example:
+        >>> im.Linf(-1)
+        Traceback (most recent call last):
+        ironmargin.errors.InputError: eps must be at least 0, not -1.
+    """
 
 
 class DivergenceError(RuntimeError):
-    """Training met a non-finite loss or weight. The last good checkpoint is kept."""
+    """Training met a non-finite loss or weight. The last good checkpoint is kept.
+
+    A lower `training.lr` is the usual cure. A command prints the message and exits with status 1.
+
+    Example:
+        >>> try:
+        ...     im.train({"data": "digits", "model": "mlp", "training.lr": 1e30}, progress=False)
+        ... except im.DivergenceError:
+        ...     print("diverged")
+        diverged
+    """
 
 
 class IronmarginWarning(UserWarning):
-    """A result may mislead."""
+    """A result may mislead. Python's `warnings` filters can silence these warnings, or turn them into errors.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=im.IronmarginWarning):
+        ...     im.TRADES(im.Linf(8 / 255), attack_step_size=2 / 255)
+        Traceback (most recent call last):
+        ironmargin.errors.IronmarginWarning: The attack's steps add up to 0.078 of the radius, ...
+    """
 
 
 def unknown_name(kind: str, name: object, choices: Iterable[str]) -> InputError:

@@ -79,7 +79,7 @@ def certify(
 
     Example:
         >>> x, y = torch.tensor([[0.9, 0.1], [0.55, 0.45]]), torch.tensor([0, 0])
-        >>> certify(torch.nn.Identity(), (x, y), im.Linf(0.1), progress=False).certified.tolist()
+        >>> im.certify(torch.nn.Identity(), (x, y), im.Linf(0.1), progress=False).certified.tolist()
         [True, False]
     """
     check_choice("method", method, METHODS)

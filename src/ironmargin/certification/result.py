@@ -70,6 +70,16 @@ class Proof(_Certification):
 
     Every example is `certified`, `undecided` or `broken`, so the true robust accuracy lies in the `bracket`. As a
     mapping, this is the object that certification.json holds, and `Proof.load(folder)` reads a saved one.
+
+    Attributes:
+        clean_accuracy: The share of the examples that are classified correctly.
+        certified_accuracy: The share that is proved. The true robust accuracy can only be higher.
+
+    Example:
+        >>> x, y = torch.tensor([[0.9, 0.1], [0.55, 0.45]]), torch.tensor([0, 0])
+        >>> proof = im.certify(torch.nn.Identity(), (x, y), im.Linf(0.1), progress=False)
+        >>> proof.certified_accuracy, proof.broken.tolist()
+        (0.5, [False, True])
     """
 
     KIND = "certification"

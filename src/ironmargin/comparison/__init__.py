@@ -24,6 +24,16 @@ class Comparison:
     """A finished study: its folder, and `results`, which has the keys of results.json as attributes.
 
     Printing it gives the tables, and so does a notebook. `study["trades"]` is that label's row of `results.objectives`.
+
+    Attributes:
+        path: The study's folder.
+        results: The figures, with the keys of results.json as attributes.
+
+    Example:
+        >>> config = {"data": "digits", "model": "linear", "training.epochs": 1, "evaluation.limit": 2}
+        >>> study = im.compare(config, objectives=["trades"], seeds=1, progress=False)
+        >>> len(study["trades"].robust.values)
+        1
     """
 
     path: Path
@@ -69,13 +79,16 @@ def compare(
         data, threat: As for `train`.
         out: The folder. The default is under `runs/`, and depends on `config` alone.
         jobs: Runs to do side by side, each in a process of its own.
+        progress: Whether to print the study's progress.
 
     Returns:
         The study, with its tables and its page written.
 
     Example:
-        >>> study = compare({"data": "digits"}, objectives={"trades": "trades", "mine": Mine})  # doctest: +SKIP
-        >>> study["mine"].robust.mean  # doctest: +SKIP
+        >>> config = {"data": "digits", "model": "linear", "training.epochs": 1, "evaluation.limit": 2}
+        >>> study = im.compare(config, objectives={"trades": "trades", "mine": im.MART}, seeds=1, progress=False)
+        >>> [row.label for row in study.results.objectives]
+        ['trades', 'mine']
     """
     if not isinstance(model, str | None):
         raise InputError('Each run of a comparison builds its own model. Give a spec, such as model="net.py:make".')

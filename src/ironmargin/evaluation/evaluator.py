@@ -77,7 +77,7 @@ def evaluate(
 
     Example:
         >>> x, y = torch.tensor([[0.9, 0.1], [0.55, 0.45]]), torch.tensor([0, 0])
-        >>> evaluate(torch.nn.Identity(), (x, y), im.Linf(0.1), progress=False).robust.tolist()
+        >>> im.evaluate(torch.nn.Identity(), (x, y), im.Linf(0.1), progress=False).robust.tolist()
         [True, False]
     """
     model, data = from_estimator(model, data)

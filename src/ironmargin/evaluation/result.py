@@ -27,6 +27,16 @@ class Evaluation(EvaluationRecord):
     `warnings` are reasons to doubt the figures, and `diagnostics` gives each with a code. `notes` say where the
     protocol was adapted. As a mapping, it is the object that evaluation.json holds, and `Evaluation.load(folder)`
     reads a saved one.
+
+    Attributes:
+        clean_accuracy: The share of the examples that are classified correctly.
+        robust_accuracy: The share that also withstood every attack. The true figure can only be lower.
+
+    Example:
+        >>> x, y = torch.tensor([[0.9, 0.1], [0.55, 0.45]]), torch.tensor([0, 0])
+        >>> result = im.evaluate(torch.nn.Identity(), (x, y), im.Linf(0.1), progress=False)
+        >>> result.clean_accuracy, result.robust_accuracy, list(result.adversarial)
+        (1.0, 0.5, [1])
     """
 
     _folder: Path

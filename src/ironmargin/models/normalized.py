@@ -12,11 +12,23 @@ Values = float | Sequence[Any] | Tensor
 
 
 class Normalized(nn.Module):
-    """Computes ``network((x - mean) / std)``, so that a threat's radius is in the units of the raw input ``x``.
+    """A network with its input normalisation inside, so that a threat's radius is in the units of the raw input.
 
-    ``mean`` and ``std`` are each a number; a flat list with one value for each entry of dimension 1 (the channels of
-    ``[B, C, H, W]``, the features of ``[B, F]``); or an array that broadcasts over one example. Both are saved in the
-    state dict, beside ``network.*``.
+        model(x) = network((x − mean) / std)
+
+    `mean` and `std` are saved in the state dict, beside `network.*`.
+
+    Args:
+        network: The module that takes normalised inputs.
+        mean, std: Each is a number; a flat list with one value for each channel of [B, C, H, W] or each feature of
+            [B, F]; or an array that broadcasts over one example.
+
+    Returns:
+        From `model(x)`, with x [B, ...], what the network returns.
+
+    Example:
+        >>> im.Normalized(torch.nn.Identity(), mean=[0.5, 0.0], std=0.25)(torch.ones(1, 2))
+        tensor([[2., 4.]])
     """
 
     mean: Tensor

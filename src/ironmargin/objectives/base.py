@@ -36,7 +36,20 @@ def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Terms:
-    """An objective's value for each example, [B], and the logits behind it, [B, n]."""
+    """An objective's value for each example, as `Objective.terms` returns it. `total` is `clean + adversarial`.
+
+    Attributes:
+        clean: The loss at x, [B].
+        adversarial: The term at x′, with its weight, [B].
+        logits: The model's output at x, [B, n].
+        adversarial_logits: Its output at x′, [B, n].
+
+    Example:
+        >>> objective = im.TRADES(im.Linf(0.1))
+        >>> terms = objective.terms(model, x, y, objective.perturb(model, x, y))
+        >>> terms.total.shape
+        torch.Size([6])
+    """
 
     clean: Tensor
     adversarial: Tensor
@@ -45,24 +58,42 @@ class Terms:
 
     @property
     def total(self) -> Tensor:
+        """The sum of the two terms, [B]."""
         return self.clean + self.adversarial
 
 
 @dataclass(frozen=True)
 class Objective(ABC):
-    """A clean loss plus the supremum, over a threat, of an adversarial term. `objective(model, x, y)` is its mean.
+    """A clean loss plus the supremum, over a threat, of an adversarial term. It is the base of every objective.
 
-    x is [B, ...], or (x, mask, ...) for a model with more arguments, of which only x is perturbed. y holds class
-    indices, [B], or class probabilities, [B, n]. A subclass defines `clean_loss` and `adversarial_loss`, of logits and
-    class indices. To see more than logits, it defines `clean_term` or `adversarial_term` in their place.
+        loss(x, y) = clean_loss(h(x), y) + sup adversarial_loss(h(x), h(x′), y)
 
-    attack_steps: gradient steps of the attack, from a random start.
-    attack_step_size: in radii; one number, or one for each step. See `step_sizes` for the default.
-    attack_rule: "sign" (steepest ascent in the threat's norm) or "adam".
-    attack_maximises: "term" (the adversarial term), "guided" (cross-entropy for the first step, then the term),
-        "cross-entropy", or "margin" (which it lowers).
-    attack_batch_norm: "eval" for the running statistics, "batch" for the batch's. Neither updates them.
-    label_smoothing: the share of each label's probability that is spread over all classes.
+    Here h is the model, and an attack searches the threat for x′. A subclass defines `clean_loss` and
+    `adversarial_loss`, which take logits and class indices. To see more than logits, it defines `clean_term` or
+    `adversarial_term` in their place.
+
+    Args:
+        threat: The set around each input that the supremum is over, such as `im.Linf(8 / 255)`.
+        attack_steps: Gradient steps of the attack, from a random start.
+        attack_step_size: A step's length in radii: one number, or one for each step. `step_sizes` has the default.
+        attack_rule: "sign" for the steepest ascent in the threat's norm, or "adam".
+        attack_maximises: "term" for the adversarial term; "guided" for cross-entropy in the first step and the term
+            after it; "cross-entropy"; or "margin", which the attack lowers.
+        attack_batch_norm: "eval" for the running statistics, or "batch" for the batch's. Neither updates them.
+        label_smoothing: The share of each label's probability that is spread over all classes.
+
+    Returns:
+        From `objective(model, x, y)`, the mean loss. x is [B, ...], or (x, mask, ...) for a model with more arguments,
+        of which only x is perturbed. y holds class indices, [B], or class probabilities, [B, n].
+
+    Example:
+        >>> class LogitPairing(im.Objective):
+        ...     def clean_loss(self, logits, y):
+        ...         return torch.nn.functional.cross_entropy(logits, y, reduction="none")
+        ...
+        ...     def adversarial_loss(self, logits, adversarial_logits, y):
+        ...         return (adversarial_logits - logits).square().sum(1)
+        >>> LogitPairing(im.Linf(0.1), attack_steps=3)(model, x, y).backward()
     """
 
     threat: Threat
@@ -156,7 +187,8 @@ class Objective(ABC):
             teacher: A model that is not trained.
 
         Example:
-            >>> loss = objective.with_state(progress=step / steps, average=ema)(model, x, y)  # doctest: +SKIP
+            >>> average = torch.optim.swa_utils.AveragedModel(model)
+            >>> loss = im.TRADES(im.Linf(0.1)).with_state(progress=0.5, average=average)(model, x, y)
         """
         if progress is not None:
             check_number("progress", progress, at_least=0, at_most=1)

@@ -84,6 +84,14 @@ class Context:
         y: Class indices, [B], or with soft labels probabilities, [B, n]. torch's `cross_entropy` takes both.
         clean, adversarial: The model's passes at x and at x_adv. Each has `.logits`, [B, n]; `.output`, as the model
             returned it; and with `uses_features = True` in the objective, `.features`, the last layer's input.
+
+    Example:
+        >>> class FeaturePairing(im.TRADES):
+        ...     uses_features = True
+        ...
+        ...     def adversarial_term(self, context):
+        ...         return (context.adversarial.features - context.clean.features).square().sum(1)
+        >>> FeaturePairing(im.Linf(0.1))(model, x, y).backward()
     """
 
     x: Tensor

@@ -49,12 +49,13 @@ class SupMargin(_Supremum):
     so use it to fine-tune a trained model: from random weights it tends to predict only a class or two.
 
     Args:
-        threat: The set around each input that the supremum is over.
+        threat: The set around each input that the supremum is over. The attack's options are those of `Objective`.
         tau: The exponent of Φ^τ. 0 gives the adversarial sum loss of Awasthi et al. (2023).
         rho: The lead over a rival that counts as safe.
         scores: What h is: "logits", or "softmax" for the softmax outputs.
 
-    Shapes and the attack's options are those of `Objective`. The clean term is 0.
+    Returns:
+        From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss. The clean term is 0.
 
     Example:
         >>> im.SupMargin(im.Linf(8 / 255), tau=0)(model, x, y).backward()
@@ -81,12 +82,13 @@ class SupCompSum(_Supremum):
     With the defaults it is PGD adversarial training. For τ < 1 it continues linearly once its slope reaches e^20.
 
     Args:
-        threat: The set around each input that the supremum is over.
+        threat: The set around each input that the supremum is over. The attack's options are those of `Objective`.
         tau: 0 is the sum-exponential loss, 1 the cross-entropy and 2 the mean absolute error.
         rho: What the scores are divided by.
         scores: What h is: "logits", or "softmax" for the softmax outputs.
 
-    Shapes and the attack's options are those of `Objective`. The clean term is 0.
+    Returns:
+        From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss. The clean term is 0.
 
     Example:
         >>> im.SupCompSum(im.Linf(8 / 255), tau=1.5)(model, x, y).backward()

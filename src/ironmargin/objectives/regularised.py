@@ -34,10 +34,22 @@ class _Regularised(Objective):
 
 @dataclass(frozen=True, kw_only=True)
 class TRADES(_Regularised):
-    """TRADES (Zhang et al. 2019): CE(x, y) + β · sup KL(p(x) ‖ p(x′)).
+    """TRADES (Zhang et al. 2019): cross-entropy, plus how far an attack can move the softmax outputs p.
 
-    binary=True is the form for one logit h: φ(±h(x)) + sup φ(β · h(x) · h(x′)), with φ(t) = log(1 + e^(−t)) and
-    β = 1/λ. Shapes and the attack's options are those of `Objective`.
+        loss(x, y) = −log p_y(x) + β · sup KL(p(x) ‖ p(x′))
+
+    Args:
+        threat: The set around each input that the supremum is over. The attack's options are those of `Objective`.
+        beta: The weight β, which the paper calls 1/λ. More gives up clean accuracy for robustness.
+        binary: Use the form for one logit h, φ(±h(x)) + sup φ(β · h(x) · h(x′)), with φ(t) = log(1 + e^(−t)).
+
+    Returns:
+        From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss.
+
+    Example:
+        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.tensor([0, 1, 2, 0, 1, 2])
+        >>> objective = im.TRADES(im.Linf(8 / 255), beta=6)
+        >>> objective(model, x, y).backward()
     """
 
     binary: bool = False
@@ -66,10 +78,23 @@ class TRADES(_Regularised):
 
 @dataclass(frozen=True, kw_only=True)
 class MART(_Regularised):
-    """MART (Wang et al. 2020): −log p_y(x′) − log(1 − max_{j≠y} p_j(x′)) + β · KL(p(x) ‖ p(x′)) · (1 − p_y(x)).
+    """MART (Wang et al. 2020), which gives more weight to the examples that the model gets wrong.
 
-    x′ maximises the cross-entropy. All of it depends on x′, so the clean term is 0. Shapes and the attack's options are
-    those of `Objective`.
+        loss(x, y) = −log p_y(x′) − log(1 − max_{j≠y} p_j(x′)) + β · KL(p(x) ‖ p(x′)) · (1 − p_y(x))
+
+    p holds the softmax outputs, and x′ maximises the cross-entropy. All of it depends on x′, so the clean term is 0.
+
+    Args:
+        threat: The set around each input that x′ comes from. The attack's options are those of `Objective`.
+        beta: The weight β of the divergence.
+
+    Returns:
+        From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss.
+
+    Example:
+        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.tensor([0, 1, 2, 0, 1, 2])
+        >>> objective = im.MART(im.Linf(8 / 255))
+        >>> objective(model, x, y).backward()
     """
 
     beta: float = 5.0
@@ -94,9 +119,21 @@ class MART(_Regularised):
 
 @dataclass(frozen=True, kw_only=True)
 class SCORE(_Regularised):
-    """SCORE (Pang et al. 2022): ‖p(x) − onehot(y)‖₂² + β · sup ‖p(x′) − p(x)‖₂².
+    """SCORE (Pang et al. 2022): TRADES with squared distances between the softmax outputs p.
 
-    Shapes and the attack's options are those of `Objective`.
+        loss(x, y) = ‖p(x) − onehot(y)‖₂² + β · sup ‖p(x′) − p(x)‖₂²
+
+    Args:
+        threat: The set around each input that the supremum is over. The attack's options are those of `Objective`.
+        beta: The weight β. More gives up clean accuracy for robustness.
+
+    Returns:
+        From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss.
+
+    Example:
+        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.tensor([0, 1, 2, 0, 1, 2])
+        >>> objective = im.SCORE(im.Linf(8 / 255))
+        >>> objective(model, x, y).backward()
     """
 
     beta: float = 4.0

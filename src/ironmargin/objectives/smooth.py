@@ -60,11 +60,28 @@ class _Smooth(Objective):
 
 @dataclass(frozen=True, kw_only=True)
 class AdvCompSum(_Smooth):
-    """ADV-COMP-SUM (Mao, Mohri and Zhong 2023): comp_sum(h(x)/ρ, y) + ν · sup ‖Δ(x′) − Δ(x)‖₂².
+    """ADV-COMP-SUM (Mao, Mohri and Zhong 2023): a comp-sum loss, plus a penalty on how far an attack moves the scores.
 
-    Δ holds the n − 1 differences h_y − h_j. h is the softmax outputs, or with scores="logits" the logits;
-    squared=False takes the plain norm. For τ < 1 the clean loss continues linearly once its slope reaches e^20.
-    Shapes and the attack's options are those of `Objective`.
+        loss(x, y) = comp_sum(h(x)/ρ, y) + ν · sup ‖Δ(x′) − Δ(x)‖₂²
+
+    h holds the model's n scores, and Δ the label's n − 1 leads over the other classes, h_y − h_j. For τ < 1 the clean
+    loss continues linearly once its slope reaches e^20. This is the objective that `im.train` uses by default.
+
+    Args:
+        threat: The set around each input that the supremum is over. The attack's options are those of `Objective`.
+        nu: The weight ν of the smooth term. More gives up clean accuracy for robustness.
+        tau: The comp-sum loss's τ: 0 is the sum-exponential loss, 1 the cross-entropy and 2 the mean absolute error.
+        rho: What the scores are divided by in the clean loss.
+        scores: What h is: "softmax" for the softmax outputs, or "logits".
+        squared: Whether the smooth term is squared. The papers' theorems are about the plain one.
+
+    Returns:
+        From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss.
+
+    Example:
+        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.tensor([0, 1, 2, 0, 1, 2])
+        >>> objective = im.AdvCompSum(im.Linf(8 / 255), nu=2)
+        >>> objective(model, x, y).backward()
     """
 
     nu: float = 1.5
@@ -86,16 +103,31 @@ class AdvCompSum(_Smooth):
 
 @dataclass(frozen=True, kw_only=True)
 class PSAL(_Smooth):
-    """PSAL (Awasthi, Mao, Mohri and Zhong 2023), with Δ_j = h_y − h_j, the margin m = min Δ and an auxiliary Φ.
+    """PSAL (Awasthi, Mao, Mohri and Zhong 2023): a margin loss, plus a penalty on how far an attack moves the scores.
 
-    form="sum":          Σ_j Φ(Δ_j) + ν · sup ‖Δ(x′) − Δ(x)‖₂²
-    form="max":          Φ(m) + ν · (m(x) − inf m(x′))²
-    form="binary":       the max form for one logit (or two), where m = ±h, or ±tanh(h/2) on softmax outputs
-    form="constrained":  Σ_{j≠y} Φ(−h̄_j) + ν · sup ‖h̄(x′) − h̄(x)‖₂², h̄ the centred scores without entry y
+    With the scores h, the label's leads Δ_j = h_y − h_j, its margin m = min Δ and a falling function Φ, the forms are:
 
-    h is the softmax outputs, or with scores="logits" the logits; squared=False drops the square. `auxiliary` is as in
-    `losses.auxiliary`; the exponential one continues linearly past e^20. Shapes and the attack's options are those of
-    `Objective`.
+        form="sum":          Σ_j Φ(Δ_j) + ν · sup ‖Δ(x′) − Δ(x)‖₂²
+        form="max":          Φ(m) + ν · (m(x) − inf m(x′))²
+        form="binary":       the max form for one logit (or two), where m = ±h, or ±tanh(h/2) on softmax outputs
+        form="constrained":  Σ_{j≠y} Φ(−h̄_j) + ν · sup ‖h̄(x′) − h̄(x)‖₂², h̄ the centred scores without entry y
+
+    Args:
+        threat: The set around each input that the supremum is over. The attack's options are those of `Objective`.
+        form: One of the four above.
+        nu: The weight ν of the smooth term. More gives up clean accuracy for robustness.
+        auxiliary: Φ's shape, as `losses.auxiliary` takes it. The exponential one continues linearly past e^20.
+        rho: The scale of Φ's argument: Φ(t) = shape(t/ρ).
+        scores: What h is: "softmax" for the softmax outputs, or "logits".
+        squared: Whether the smooth term is squared. The papers' theorems are about the plain one.
+
+    Returns:
+        From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss.
+
+    Example:
+        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.tensor([0, 1, 2, 0, 1, 2])
+        >>> objective = im.PSAL(im.Linf(8 / 255), form="max")
+        >>> objective(model, x, y).backward()
     """
 
     nu: float = 2.0

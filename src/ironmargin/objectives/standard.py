@@ -16,9 +16,20 @@ _NO_THREAT = Linf(0, bounds=None)
 
 @dataclass(frozen=True)
 class Standard(Objective):
-    """comp_sum(h(x), y) alone; τ = 1 is cross-entropy. For τ < 1 it continues linearly once its slope reaches e^20.
+    """Ordinary training, with no attack.
 
-    It takes a threat and the attack's options so that it can stand in for any objective, and ignores them.
+        loss(x, y) = comp_sum(h(x), y)
+
+    Args:
+        threat: Ignored, as the attack's options are. It takes them so that it can stand in for any other objective.
+        tau: The comp-sum loss's τ, where 1 is cross-entropy. Below 1 it continues linearly once its slope reaches e^20.
+
+    Returns:
+        From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss.
+
+    Example:
+        >>> torch.allclose(im.Standard()(model, x, y), torch.nn.functional.cross_entropy(model(x), y))
+        True
     """
 
     threat: Threat = _NO_THREAT

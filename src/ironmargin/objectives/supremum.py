@@ -14,11 +14,22 @@ from ironmargin.objectives.base import Objective, cross_entropy
 
 @dataclass(frozen=True, kw_only=True)
 class AdversarialTraining(Objective):
-    """sup loss(h(x′), y). With the default, cross-entropy, this is PGD adversarial training (Madry et al. 2018).
+    """The worst loss within the threat. With cross-entropy it is PGD adversarial training (Madry et al. 2018).
 
-    `loss(logits, y, reduction="none")` may be any function of `ironmargin.losses` or `torch.nn.functional`, such as
-    `functools.partial(losses.sum_loss, rho=0.5)`. The clean term is 0. Shapes and the attack's options are those of
-    `Objective`.
+        loss(x, y) = sup loss(h(x′), y)
+
+    Args:
+        threat: The set around each input that the supremum is over. The attack's options are those of `Objective`.
+        loss: A function `loss(logits, y, reduction="none")` from [B, n] and [B] to [B], such as those of `im.losses`
+            and `torch.nn.functional`. The default is cross-entropy.
+
+    Returns:
+        From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss. The clean term is 0.
+
+    Example:
+        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.tensor([0, 1, 2, 0, 1, 2])
+        >>> objective = im.AdversarialTraining(im.Linf(8 / 255), loss=im.losses.sum_loss)
+        >>> objective(model, x, y).backward()
     """
 
     loss: Callable[..., Tensor] | None = None

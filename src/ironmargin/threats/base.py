@@ -56,7 +56,7 @@ class Threat(ABC):
         scale: A unit for each feature, which broadcasts over one example. A feature of scale 0 cannot change.
 
     Example:
-        >>> class Darken(Threat):
+        >>> class Darken(im.Threat):
         ...     def sample(self, x, *, generator=None):
         ...         return x * (1 - self.eps * torch.rand(len(x), 1, generator=generator))
         ...

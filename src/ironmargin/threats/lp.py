@@ -15,7 +15,21 @@ from ironmargin.threats.regions import STANDARD_BALLS, Ball, Region
 
 @dataclass(frozen=True)
 class Lp(Threat):
-    """The x′ with ‖(x′ − x) / scale‖_p ≤ eps within `bounds`, for any p ≥ 1: `Lp(0.2, p=3)`."""
+    """The ℓp ball around each input, for any p ≥ 1.
+
+        ‖(x′ − x) / scale‖_p ≤ eps,  with x′ within the bounds
+
+    Args:
+        eps: The radius.
+        p: The order of the norm.
+        bounds: The valid range (low, high) of an input, which broadcasts over one example. None is no bound.
+        scale: A unit for each feature, which broadcasts over one example. A feature of scale 0 cannot change.
+
+    Example:
+        >>> threat = im.Lp(0.2, p=3)
+        >>> threat.contains(x, threat.sample(x)).all().item()
+        True
+    """
 
     p: float = field(default=math.nan, kw_only=True)
 
@@ -110,21 +124,57 @@ class Lp(Threat):
 
 @dataclass(frozen=True)
 class Linf(Lp):
-    """Every feature may change by up to eps: `Linf(8 / 255)`."""
+    """The ℓ∞ ball: every feature may change by up to eps.
+
+        max |x′ − x| / scale ≤ eps,  with x′ within the bounds
+
+    Args:
+        eps: The radius. 8 grey levels of an image in [0, 1] are `8 / 255`.
+        bounds: The valid range (low, high) of an input, which broadcasts over one example. None is no bound.
+        scale: A unit for each feature, which broadcasts over one example. A feature of scale 0 cannot change.
+
+    Example:
+        >>> im.Linf(0.1).project(torch.tensor([[0.5, 0.95]]), torch.tensor([[0.0, 2.0]]))
+        tensor([[0.4000, 1.0000]])
+    """
 
     p: float = field(default=math.inf, init=False, repr=False)
 
 
 @dataclass(frozen=True)
 class L2(Lp):
-    """The change has a Euclidean length of at most eps: `L2(0.5)`."""
+    """The ℓ₂ ball: the change has a Euclidean length of at most eps.
+
+        ‖(x′ − x) / scale‖₂ ≤ eps,  with x′ within the bounds
+
+    Args:
+        eps: The radius, such as 0.5 for CIFAR-10.
+        bounds: The valid range (low, high) of an input, which broadcasts over one example. None is no bound.
+        scale: A unit for each feature, which broadcasts over one example. A feature of scale 0 cannot change.
+
+    Example:
+        >>> im.L2(0.5).project(torch.zeros(1, 2), torch.tensor([[0.6, 0.8]]))
+        tensor([[0.3000, 0.4000]])
+    """
 
     p: float = field(default=2.0, init=False, repr=False)
 
 
 @dataclass(frozen=True)
 class L1(Lp):
-    """The features' absolute changes sum to at most eps: `L1(12)`."""
+    """The ℓ₁ ball: the absolute changes of the features sum to at most eps.
+
+        Σ |x′ − x| / scale ≤ eps,  with x′ within the bounds
+
+    Args:
+        eps: The radius, such as 12 for CIFAR-10.
+        bounds: The valid range (low, high) of an input, which broadcasts over one example. None is no bound.
+        scale: A unit for each feature, which broadcasts over one example. A feature of scale 0 cannot change.
+
+    Example:
+        >>> im.L1(0.5).contains(torch.zeros(2, 2), torch.tensor([[0.4, 0.0], [0.3, 0.3]])).tolist()
+        [True, False]
+    """
 
     p: float = field(default=1.0, init=False, repr=False)
 

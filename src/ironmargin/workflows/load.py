@@ -33,13 +33,26 @@ class OpenRun:
 
 
 def load(path: str | PathLike[str], *, model: nn.Module | str | None = None, device: str = "cpu") -> nn.Module:
-    """A run's best model, in eval mode. It takes the inputs that the threat is defined on: normalisation is inside.
+    """Open a run's best model, or a published one.
 
-    Opening a run never executes code that the run names. If its network was your own, pass it again as `model`: a
-    module, which is filled with the weights, or "file.py:function".
+    The normalisation is inside the model, so it takes the inputs that the threat is defined on. Opening a run never
+    executes code that the run names.
 
-    `path` may also be an ONNX file, a Hugging Face folder, or a pretrained "hf:NAME", "timm:NAME" or
-    "torchvision:NAME". These take images in [0, 1] that are already resized, and keep their whole head.
+    Args:
+        path: A run's folder. It may also be an ONNX file, a Hugging Face folder, or a pretrained "hf:NAME", "timm:NAME"
+            or "torchvision:NAME". These take images in [0, 1] that are already resized, and keep their whole head.
+        model: If the run's network was your own, that network again: a module, which is filled with the weights, or
+            "file.py:function".
+        device: Where to put the model.
+
+    Returns:
+        The model in eval mode. It maps inputs, [B, ...], to logits, [B, n].
+
+    Example:
+        >>> config = {"data": "digits", "model": "linear", "training.epochs": 1, "evaluation.split": "none"}
+        >>> run = im.train(config, out="runs/linear", progress=False, report=False)
+        >>> im.load("runs/linear")(torch.rand(5, 1, 8, 8)).shape
+        torch.Size([5, 10])
     """
     published = ModelConfig(spec=str(path))
     if model is None and not RunDirectory.holds_run(Path(path)) and starts_trained(published):

@@ -15,8 +15,22 @@ from ironmargin.workflows.run_data import run_data
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run: its folder, its best model in eval mode, and what `config.yaml`, `metrics.jsonl` and
-    `evaluation.json` hold. `evaluation`, which is also a mapping, is None if the configuration skipped it."""
+    """A finished run, as `train` returns it.
+
+    Attributes:
+        path: The run's folder.
+        model: Its best model, in eval mode.
+        config: The full configuration, as in `config.yaml`.
+        metrics: One record for each epoch, as in `metrics.jsonl`.
+        evaluation: The final `Evaluation`, which is also a mapping. It is None if the configuration skipped it.
+
+    Example:
+        >>> config = {"data": "digits", "model": "linear", "training.epochs": 1, "evaluation.split": "none"}
+        >>> run = im.train(config, progress=False, report=False)
+        >>> x, y = run.split("test")
+        >>> run.model(x).shape
+        torch.Size([359, 10])
+    """
 
     path: Path
     model: nn.Module = field(repr=False)
@@ -33,9 +47,6 @@ class Run:
 
         Returns:
             The inputs, [N, ...] in float32, and the labels, [N], on the CPU.
-
-        Example:
-            >>> x, y = run.split("test")  # doctest: +SKIP
         """
         _, split = run_data(RunDirectory(self.path), name, given=self._data)
         return split.inputs(torch.arange(len(split))).cpu(), split.labels.clone()

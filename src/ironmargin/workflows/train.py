@@ -72,6 +72,7 @@ def train(
         out: The run directory, by default a new one under `runs/`. An existing run is never overwritten.
         resume: Continue the run in `out`, or start it if there is none.
         callbacks: Functions `f(epoch)` or `f(epoch, model)`, called with each epoch's line of `metrics.jsonl`.
+        progress: Whether to print the run's progress.
         report: Write `report.html` at the end.
         objective: A name, "file.py:Name" or a class, whose options are in the configuration; or an instance, whose
             options and threat are then the run's.
@@ -81,7 +82,10 @@ def train(
         The run, with its best model and its evaluation.
 
     Example:
-        >>> run = train({"data": "digits", "objective.beta": 3}, objective="trades")  # doctest: +SKIP
+        >>> config = {"data": "digits", "model": "linear", "training.epochs": 1, "evaluation.limit": 4}
+        >>> run = im.train(config, objective="trades", progress=False, report=False)
+        >>> run.evaluation.examples
+        4
     """
     module = model if isinstance(model, nn.Module) else None
     given = None if isinstance(data, str | PathLike) else data
