@@ -54,7 +54,7 @@ def apgd(
 
     Example:
         >>> model, x = torch.nn.Identity(), torch.tensor([[0.6, 0.5, 0.1]])
-        >>> model(apgd(model, x, torch.tensor([0]), im.L2(0.2))).argmax(1).tolist()
+        >>> model(im.attacks.apgd(model, x, torch.tensor([0]), im.L2(0.2))).argmax(1).tolist()
         [1]
     """
     as_score(loss, LOSSES, targeted=False)

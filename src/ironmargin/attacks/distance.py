@@ -42,8 +42,9 @@ def distance(
         The distances, [B]: 0 where the model is wrong already, and infinity where nothing was found.
 
     Example:
-        >>> x = torch.tensor([[0.7, 0.3], [0.4, 0.6]])
-        >>> [round(d, 3) for d in distance(torch.nn.Identity(), x, torch.tensor([0, 0]), im.Linf(0)).tolist()]
+        >>> x = torch.tensor([[0.7, 0.3], [0.4, 0.5]])
+        >>> found = im.attacks.distance(torch.nn.Identity(), x, torch.tensor([0, 0]), im.Linf(0))
+        >>> [round(each, 3) for each in found.tolist()]
         [0.2, 0.0]
     """
     check_count("targets", targets)

@@ -48,7 +48,7 @@ def fab(
 
     Example:
         >>> x = torch.tensor([[0.6, 0.5]])
-        >>> fab(torch.nn.Identity(), x, torch.tensor([0]), im.Linf(0.3)).double().round(decimals=2).tolist()
+        >>> im.attacks.fab(torch.nn.Identity(), x, torch.tensor([0]), im.Linf(0.3)).double().round(decimals=2).tolist()
         [[0.55, 0.55]]
     """
     check_count("targets", targets)

@@ -44,7 +44,7 @@ def fgsm(
 
     Example:
         >>> model, x = torch.nn.Linear(4, 3), torch.full((2, 4), 0.5)
-        >>> x_adv = fgsm(model, x, model(x).argmax(1), im.Linf(0.25))
+        >>> x_adv = im.attacks.fgsm(model, x, model(x).argmax(1), im.Linf(0.25))
         >>> (x_adv - x).abs().unique().tolist()
         [0.25]
     """
@@ -91,7 +91,7 @@ def pgd(
 
     Example:
         >>> model, x = torch.nn.Identity(), torch.tensor([[0.6, 0.5, 0.4]])
-        >>> model(pgd(model, x, torch.tensor([0]), im.Linf(0.2), target_class=2)).argmax(1).tolist()
+        >>> model(im.attacks.pgd(model, x, torch.tensor([0]), im.Linf(0.2), target_class=2)).argmax(1).tolist()
         [2]
     """
     check_count("steps", steps)

@@ -49,7 +49,7 @@ def square(
 
     Example:
         >>> model, x = (lambda x: (10 * x).round()), torch.tensor([[0.6, 0.5]])
-        >>> model(square(model, x, torch.tensor([0]), im.Linf(0.1))).argmax(1).tolist()
+        >>> model(im.attacks.square(model, x, torch.tensor([0]), im.Linf(0.1))).argmax(1).tolist()
         [1]
     """
     check_count("queries", queries)
