@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow lint bench gpu-check
+.PHONY: demo test test-slow lint docs bench gpu-check
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,12 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A full build every time, since the reference depends on all of the code.
+docs: .venv/.docs
+	rm -rf build/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/docs
+	@echo "Open build/docs/index.html"
+
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.training_step
 
@@ -34,6 +40,10 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e ".[dev]"
+	touch $@ .venv/.demo
+
+.venv/.docs: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e ".[docs]"
 	touch $@ .venv/.demo
 
 # torchattacks pins old versions of packages that it works without.
