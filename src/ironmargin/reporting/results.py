@@ -1,4 +1,4 @@
-"""The format of a comparison's results.json. docs/compare.md describes each key."""
+"""The format of a comparison's results.json. docs/formats.md describes each key."""
 
 from collections.abc import Callable
 from pathlib import Path
