@@ -22,10 +22,22 @@ AUXILIARIES: dict[str, Auxiliary] = {
 
 
 def auxiliary(shape: str | Auxiliary, *, rho: float = 1.0) -> Auxiliary:
-    """The elementwise function Φ(t) = shape(t/ρ).
+    """A falling function Φ(t) = shape(t/ρ), which turns a label's lead t over a rival into a loss.
 
-    "margin" is clamp(1 − u, 0, 1), "logistic" log₂(1 + e^(−u)) and "exponential" e^(−u). Any function of u will do,
-    such as one from `ramp`.
+        "margin":       clamp(1 − u, 0, 1)
+        "logistic":     log₂(1 + e^(−u))
+        "exponential":  e^(−u)
+
+    Args:
+        shape: One of the three names, or any function of u, such as one from `ramp`.
+        rho: The scale ρ of the lead.
+
+    Returns:
+        Φ, which works elementwise on a tensor of any shape.
+
+    Example:
+        >>> im.losses.auxiliary("margin", rho=2)(torch.tensor([-1.0, 1.0, 3.0]))
+        tensor([1.0000, 0.5000, 0.0000])
     """
     check_number("rho", rho, above=0)
     if not callable(shape):
@@ -35,9 +47,19 @@ def auxiliary(shape: str | Auxiliary, *, rho: float = 1.0) -> Auxiliary:
 
 
 def ramp(shape: Auxiliary) -> Auxiliary:
-    """Ψ(u) = shape(clamp(u, 0, 1)), for a non-increasing Lipschitz shape with shape(0) = 1 and shape(1) = 0.
+    """An auxiliary function of your own that falls from 1 to 0: Ψ(u) = shape(clamp(u, 0, 1)).
 
-    Given as an auxiliary with a `rho`, it is Ψ_ρ of Awasthi et al. (2023): `ramp(lambda u: (1 - u) ** 2)`.
+    Given as an auxiliary with a `rho`, it is Ψ_ρ of Awasthi et al. (2023).
+
+    Args:
+        shape: A Lipschitz function that never rises, with shape(0) = 1 and shape(1) = 0.
+
+    Returns:
+        Ψ, which works elementwise on a tensor of any shape.
+
+    Example:
+        >>> im.losses.ramp(lambda u: (1 - u) ** 2)(torch.tensor([-1.0, 0.5, 3.0]))
+        tensor([1.0000, 0.2500, 0.0000])
     """
     values = shape(torch.linspace(0, 1, 257, dtype=torch.float64))
     if not (abs(values[0] - 1) < 1e-9 and abs(values[-1]) < 1e-9 and bool((values.diff() <= 1e-12).all())):

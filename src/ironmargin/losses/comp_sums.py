@@ -77,7 +77,21 @@ def each_comp_sum(logits: Tensor, y: Tensor, *, tau: float, exponent_cap: float 
 
 
 def phi_tau(u: Tensor, *, tau: float) -> Tensor:
-    """Φ^τ(u) = ((1 + u)^(1−τ) − 1)/(1 − τ), and log(1 + u) at τ = 1. Elementwise, for u ≥ 0."""
+    """The outer function of the comp-sum losses.
+
+        Φ^τ(u) = ((1 + u)^(1−τ) − 1)/(1 − τ),  and log(1 + u) at τ = 1
+
+    Args:
+        u: Values of at least 0, of any shape.
+        tau: The exponent τ ≥ 0.
+
+    Returns:
+        Φ^τ(u), shaped like u.
+
+    Example:
+        >>> im.losses.phi_tau(torch.tensor([0.0, 1.0, 3.0]), tau=2)
+        tensor([0.0000, 0.5000, 0.7500])
+    """
     check_number("tau", tau, at_least=0)
     return _from_surprise(u.log1p(), 1 - tau)
 
@@ -93,14 +107,30 @@ def comp_sum(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The comp-sum loss Φ^τ(Σ_{j≠y} exp(h_j − h_y)), with Φ^τ(u) = ((1 + u)^(1−τ) − 1)/(1 − τ).
+    """The comp-sum loss (Mao, Mohri and Zhong 2023), a family that contains the cross-entropy.
+
+        Φ^τ(Σ_{j≠y} exp(h_j − h_y)),  with Φ^τ(u) = ((1 + u)^(1−τ) − 1)/(1 − τ)
 
     τ = 0 is the sum-exponential loss, 1 cross-entropy, 1 to 2 generalised cross-entropy with q = τ − 1, and 2 the mean
-    absolute error. For τ < 1 the loss grows exponentially, and is infinite where its true value overflows.
+    absolute error. For τ < 1 the loss grows exponentially, and is infinite where its true value overflows. Shapes and
+    options are those of `torch.nn.functional.cross_entropy`.
 
-    Shapes and options are those of `torch.nn.functional.cross_entropy`: logits [n], [B, n] or [B, n, ...], and class
-    indices [], [B] or [B, ...], or class probabilities shaped like the logits. Logits [B, 1] are one logit for two
-    classes. Half-precision logits give a float32 loss.
+    Args:
+        logits: The scores h: [n], [B, n] or [B, n, ...]. [B, 1] is one logit for two classes.
+        y: Class indices, [], [B] or [B, ...]; or class probabilities, shaped like the logits.
+        tau: The exponent τ ≥ 0.
+        weight: A weight for each class, [n].
+        ignore_index: A class index whose examples are left out.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: The share of each label's probability that is spread over all classes.
+
+    Returns:
+        One number, or with `reduction="none"` the logits' shape without its classes. Half precision gives float32.
+
+    Example:
+        >>> logits, y = torch.tensor([[1.0, 1.0]]), torch.tensor([0])
+        >>> im.losses.comp_sum(logits, y, tau=1), im.losses.comp_sum(logits, y, tau=2)
+        (tensor(0.6931), tensor(0.5000))
     """
     check_number("tau", tau, at_least=0)
     check_number("label_smoothing", label_smoothing, at_least=0, at_most=1)
@@ -140,7 +170,24 @@ def comp_sum(
 
 
 class CompSumLoss(nn.Module):
-    """`losses.comp_sum` as a module, to stand in for `torch.nn.CrossEntropyLoss`."""
+    """`losses.comp_sum` as a module, to stand in for `torch.nn.CrossEntropyLoss`.
+
+        Φ^τ(Σ_{j≠y} exp(h_j − h_y)),  which is the cross-entropy at τ = 1
+
+    Args:
+        tau: The exponent τ ≥ 0.
+        weight: A weight for each class, [n].
+        ignore_index: A class index whose examples are left out.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: The share of each label's probability that is spread over all classes.
+
+    Returns:
+        From `criterion(logits, y)`, with logits [B, n, ...] and y [B, ...] or [B, n, ...], the loss.
+
+    Example:
+        >>> criterion = im.CompSumLoss(tau=1.5)
+        >>> criterion(model(x), y).backward()
+    """
 
     weight: Tensor | None
 

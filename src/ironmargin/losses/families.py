@@ -1,8 +1,4 @@
-"""The max, sum, constrained and general comp-sum families, and the 0/1 loss.
-
-Each takes logits [B, n] (or one logit, [B]) and labels [B], or class probabilities [B, n] for the probability-weighted
-mean over labels. `reduction` is "mean", "sum", or "none" for [B]. `auxiliary` and `rho` are as in `losses.auxiliary`.
-"""
+"""The max, sum, constrained and general comp-sum families, and the 0/1 loss."""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,7 +27,24 @@ def _over_differences(loss: Callable[[Tensor], Tensor], scores: Tensor, y: Tenso
 def max_loss(
     logits: Tensor, y: Tensor, *, auxiliary: str | Auxiliary = "logistic", rho: float = 1.0, reduction: str = "mean"
 ) -> Tensor:
-    """Φ(h_y − max_{j≠y} h_j), after Crammer and Singer (2001). Shapes: logits [B, n], y [B]."""
+    """The loss of the strongest rival class, after Crammer and Singer (2001).
+
+        Φ(h_y − max_{j≠y} h_j)
+
+    Args:
+        logits: The scores h, [B, n], or one logit for two classes, [B].
+        y: Class indices, [B], or class probabilities, [B, n], which give the weighted mean over the labels.
+        auxiliary, rho: The function Φ and the scale of its argument, as `auxiliary` takes them.
+        reduction: "mean", "sum" or "none".
+
+    Returns:
+        The loss: one number, or [B] with `reduction="none"`.
+
+    Example:
+        >>> logits, y = torch.tensor([[2.0, 1.5, 1.5]]), torch.tensor([0])
+        >>> im.losses.max_loss(logits, y, auxiliary="margin")
+        tensor(0.5000)
+    """
     phi = auxiliaries.auxiliary(auxiliary, rho=rho)
     return _applied(partial(of_margin, phi), logits, y, reduction)
 
@@ -39,7 +52,24 @@ def max_loss(
 def sum_loss(
     logits: Tensor, y: Tensor, *, auxiliary: str | Auxiliary = "logistic", rho: float = 1.0, reduction: str = "mean"
 ) -> Tensor:
-    """Σ_{j≠y} Φ(h_y − h_j), after Weston and Watkins (1998). Shapes: logits [B, n], y [B]."""
+    """The sum of a loss for each rival class, after Weston and Watkins (1998).
+
+        Σ_{j≠y} Φ(h_y − h_j)
+
+    Args:
+        logits: The scores h, [B, n], or one logit for two classes, [B].
+        y: Class indices, [B], or class probabilities, [B, n], which give the weighted mean over the labels.
+        auxiliary, rho: The function Φ and the scale of its argument, as `auxiliary` takes them.
+        reduction: "mean", "sum" or "none".
+
+    Returns:
+        The loss: one number, or [B] with `reduction="none"`.
+
+    Example:
+        >>> logits, y = torch.tensor([[2.0, 1.5, 1.5]]), torch.tensor([0])
+        >>> im.losses.sum_loss(logits, y, auxiliary="margin")
+        tensor(1.)
+    """
     phi = auxiliaries.auxiliary(auxiliary, rho=rho)
     return _applied(partial(_over_differences, lambda deltas: phi(deltas).sum(1)), logits, y, reduction)
 
@@ -48,7 +78,24 @@ def sum_loss(
 def constrained_loss(
     logits: Tensor, y: Tensor, *, auxiliary: str | Auxiliary = "logistic", rho: float = 1.0, reduction: str = "mean"
 ) -> Tensor:
-    """Σ_{j≠y} Φ(−h_j) on logits centred to sum to zero, after Lee et al. (2004). Shapes: logits [B, n], y [B]."""
+    """A loss on each rival's own score, after Lee et al. (2004).
+
+        Σ_{j≠y} Φ(−h_j),  with h centred to sum to zero
+
+    Args:
+        logits: The scores h, [B, n], or one logit for two classes, [B].
+        y: Class indices, [B], or class probabilities, [B, n], which give the weighted mean over the labels.
+        auxiliary, rho: The function Φ and the scale of its argument, as `auxiliary` takes them.
+        reduction: "mean", "sum" or "none".
+
+    Returns:
+        The loss: one number, or [B] with `reduction="none"`.
+
+    Example:
+        >>> logits, y = torch.tensor([[2.0, 1.5, 1.5]]), torch.tensor([0])
+        >>> im.losses.constrained_loss(logits, y, auxiliary="margin")
+        tensor(1.6667)
+    """
     phi = auxiliaries.auxiliary(auxiliary, rho=rho)
     return _applied(lambda h, labels: sum_over_rivals(phi, -centred(h), labels), logits, y, reduction)
 
@@ -56,17 +103,48 @@ def constrained_loss(
 def general_comp_sum(
     logits: Tensor, y: Tensor, *, outer: Auxiliary, inner: Auxiliary, reduction: str = "mean"
 ) -> Tensor:
-    """Φ₁(Σ_{j≠y} Φ₂(h_y − h_j)), with Φ₁ = outer and Φ₂ = inner (Mao et al. 2023). Shapes: logits [B, n], y [B].
+    """One function of the sum of another over the rival classes (Mao, Mohri and Zhong 2023).
 
-    For Φ₁ = Φ^τ and the exponential Φ₂, `comp_sum` is the same loss in a form that does not overflow early.
+        outer(Σ_{j≠y} inner(h_y − h_j))
+
+    With Φ^τ outside and the exponential inside, `comp_sum` is the same loss in a form that does not overflow early.
+
+    Args:
+        logits: The scores h, [B, n], or one logit for two classes, [B].
+        y: Class indices, [B], or class probabilities, [B, n], which give the weighted mean over the labels.
+        outer, inner: Elementwise functions of a tensor.
+        reduction: "mean", "sum" or "none".
+
+    Returns:
+        The loss: one number, or [B] with `reduction="none"`.
+
+    Example:
+        >>> logits, y = torch.tensor([[2.0, 1.5, 1.5]]), torch.tensor([0])
+        >>> im.losses.general_comp_sum(logits, y, outer=torch.log1p, inner=lambda lead: (-lead).exp())  # cross-entropy
+        tensor(0.7944)
     """
     return _applied(partial(_over_differences, lambda deltas: outer(inner(deltas).sum(1))), logits, y, reduction)
 
 
 @takes_probabilities
 def zero_one(logits: Tensor, y: Tensor, *, reduction: str = "mean") -> Tensor:
-    """1 unless h_y > h_j for every j ≠ y, so a tie or NaN is an error. Shapes: logits [B, n], y [B].
+    """The classification error. A tie or a NaN counts as an error.
+
+        0 if h_y > h_j for every j ≠ y, and otherwise 1
 
     Its supremum over a threat is the adversarial 0/1 loss.
+
+    Args:
+        logits: The scores h, [B, n], or one logit for two classes, [B].
+        y: Class indices, [B], or class probabilities, [B, n], which give the weighted mean over the labels.
+        reduction: "mean", "sum" or "none".
+
+    Returns:
+        The loss: one number, or [B] with `reduction="none"`.
+
+    Example:
+        >>> logits, y = torch.tensor([[2.0, 1.5, 1.5]]), torch.tensor([0])
+        >>> im.losses.zero_one(logits, y)
+        tensor(0.)
     """
     return _applied(partial(of_margin, lambda m: (~(m > 0)).to(m.dtype)), logits, y, reduction)

@@ -45,7 +45,21 @@ def centred(scores: Tensor) -> Tensor:
 
 @takes_probabilities
 def margin(logits: Tensor, y: Tensor) -> Tensor:
-    """m = h_y − max_{j≠y} h_j. Shapes: logits [B, n] or one logit [B], y [B] or probabilities [B, n] → [B]."""
+    """How far the label's score leads the best of the others. The model is right where this is above 0.
+
+        m = h_y − max_{j≠y} h_j
+
+    Args:
+        logits: The scores h, [B, n], or one logit for two classes, [B].
+        y: Class indices, [B], or class probabilities, [B, n], which give the weighted mean over the labels.
+
+    Returns:
+        The margins, [B].
+
+    Example:
+        >>> im.losses.margin(torch.tensor([[2.0, 1.5, 0.0], [2.0, 1.5, 0.0]]), torch.tensor([0, 2]))
+        tensor([ 0.5000, -2.0000])
+    """
     scores = two_sided(logits)
     if y.is_floating_point() and y.ndim == 2:
         return expected(y, margins(scores))

@@ -3,6 +3,10 @@
 "Comp-sum" is Mao, Mohri and Zhong, *Cross-Entropy Loss Functions: Theoretical Analysis and Applications* (2023).
 "PSAL" is Awasthi, Mao, Mohri and Zhong, *Theoretically Grounded Loss Functions and Algorithms for Adversarial
 Robustness* (AISTATS 2023). Nothing here loads PyTorch.
+
+A risk is an expected loss, and a class is a set of models. A conditional risk is the risk at one input, over its label.
+A regret is how far a conditional risk is above the least that any model of the class has at that input. The 0/1 loss is
+the classification error. An argument outside a theorem's assumptions raises `InputError`, which names the assumption.
 """
 
 from ironmargin.theory.adversarial_bounds import (

@@ -17,11 +17,25 @@ SUMS_OVER_RIVALS = {"sum": True, "constrained": True, "max": False, "binary": Fa
 
 
 def adversarial_bound(excess: ArrayLike, *, tau: float = 0, gap: ArrayLike = 0, zero_one_gap: ArrayLike = 0) -> Values:
-    """Comp-sum Theorem 6, and PSAL Theorem 1 at τ = 0: R_adv(h) − R*_adv ≤ (excess + gap)/Φ^τ(1) − zero_one_gap.
+    """How far a model's adversarial error can be above the best in its class (comp-sum Theorem 6).
 
-    ``excess`` is h's adversarial margin risk less the best in the class, and the gaps are the minimizability gaps of
-    that loss and of the adversarial error. The class must be symmetric and locally ρ-consistent. The paper multiplies
-    by Φ^τ(1), which two tied scores refute.
+        R_adv(h) − R*_adv ≤ (excess + gap)/Φ^τ(1) − zero_one_gap
+
+    At τ = 0 it is PSAL Theorem 1. The class must be symmetric and locally ρ-consistent. The paper multiplies by Φ^τ(1),
+    which two tied scores refute.
+
+    Args:
+        excess: The model's adversarial margin risk less the best in the class.
+        tau: The comp-sum exponent τ ≥ 0, where 1 is the cross-entropy.
+        gap: The loss's minimizability gap.
+        zero_one_gap: The error's minimizability gap.
+
+    Returns:
+        The bound, in the common shape of `excess` and the gaps.
+
+    Example:
+        >>> round(im.theory.adversarial_bound(0.1, tau=1), 3)
+        0.144
     """
     return _scaled(excess, phi(1, tau=tau), gap, zero_one_gap)
 
@@ -37,15 +51,33 @@ def smooth_bound(
     gap: ArrayLike = 0,
     zero_one_gap: ArrayLike = 0,
 ) -> Values:
-    """Comp-sum Corollary 1, and PSAL Corollary 2 at τ = 0: R_adv(h) − R*_adv ≤ (excess + gap)/κ − zero_one_gap.
+    """The bound on the adversarial error for a smooth loss (comp-sum Corollary 1; PSAL Corollary 2 at τ = 0).
 
-    ``excess`` is h's smooth risk (sum form) less the best adversarial *margin* risk; the rest is as in
-    ``adversarial_bound``. It need not be 0 where the smooth risk is least, so this does not make that loss consistent.
-    In a class that is not locally ρ-consistent, such as softmax outputs with a large ρ, subtract the mean of
-    ``minimal_margin_risk`` instead, and leave out ``gap``.
+        R_adv(h) − R*_adv ≤ (excess + gap)/κ − zero_one_gap
+        κ = min_{m ≥ 0} Φ^τ(Φ(m/ρ)) + νm,  with m² if squared
 
-    κ = min_{m ≥ 0} Φ^τ(Φ(m/ρ)) + νm, with m² if ``squared``. With the plain norm and ν ≥ 1/ρ, or for a custom ramp
-    ν ≥ its Lipschitz constant, κ = Φ^τ(1) and these are the papers' corollaries. The bound at other settings is ours.
+    With the plain norm and ν ≥ 1/ρ, or for a custom ramp ν ≥ its Lipschitz constant, κ = Φ^τ(1) and these are the
+    papers' corollaries. The bound at other settings is ours.
+
+    `excess` need not be 0 where the smooth risk is least, so this does not make that loss consistent. In a class that
+    is not locally ρ-consistent, such as softmax outputs with a large ρ, subtract the mean of `minimal_margin_risk`
+    instead of the best risk, and leave out `gap`.
+
+    Args:
+        excess: The model's smooth risk, in the sum form, less the best adversarial margin risk in the class.
+        rho: The lead ρ over a rival class that counts as safe.
+        nu: The weight ν of the smooth term.
+        tau: The comp-sum exponent τ ≥ 0, where 1 is the cross-entropy.
+        auxiliary: Φ: "exponential", "logistic", "margin" or a NumPy function.
+        squared: Whether the smooth term is squared.
+        gap, zero_one_gap: As for `adversarial_bound`.
+
+    Returns:
+        The bound, in the common shape of `excess` and the gaps.
+
+    Example:
+        >>> round(im.theory.smooth_bound(0.1, rho=1, nu=1, tau=1), 3)
+        0.144
     """
     nu = domain.positive(nu, "nu", "The corollaries need a smooth term: its weight ν")
     return _scaled(excess, kappa(rho=rho, nu=nu, tau=tau, auxiliary=auxiliary, squared=squared), gap, zero_one_gap)
@@ -62,15 +94,25 @@ def smallest_nu(
 ) -> float:
     """A ν from which a smooth loss with the plain norm is sure to be at least the adversarial margin loss.
 
-    Without ``tau`` it is the papers' ν: μ√(n−1) for the sum and constrained forms and for ADV-COMP-SUM, and μ for the
-    max and binary forms, where μ is the ramp's Lipschitz constant: 1/ρ unless given. ADV-COMP-SUM at a given ``tau``
-    needs only μ · max √U/(1 + U)^τ over 0 ≤ U ≤ n − 1, and for τ ≤ ½ no smaller ν will do.
+        μ√(n−1)                                      the sum and constrained forms, as in the papers
+        μ                                            the max and binary forms
+        μ · max √U/(1 + U)^τ over 0 ≤ U ≤ n − 1      ADV-COMP-SUM at a given τ; for τ ≤ ½ no smaller ν will do
 
-    The papers prove their corollaries from this pointwise bound. The corollaries' conclusion also holds from ν = μ, and
-    ``pointwise=False`` returns the smaller of the two.
+    The papers prove their corollaries from this pointwise bound. The corollaries' conclusion also holds from ν = μ.
+
+    Args:
+        n_classes: The number of classes n.
+        rho: The lead ρ over a rival class that counts as safe.
+        form: "sum", "constrained", "max" or "binary". ADV-COMP-SUM has the sum form.
+        lipschitz: A custom ramp's Lipschitz constant μ. The default is 1/ρ.
+        pointwise: If False, give μ where that is smaller.
+        tau: ADV-COMP-SUM's τ. The default, 0, gives the papers' ν.
+
+    Returns:
+        That ν.
 
     Example:
-        >>> smallest_nu(n_classes=10, rho=1), round(smallest_nu(n_classes=10, rho=1, tau=0.4), 3)
+        >>> im.theory.smallest_nu(n_classes=10, rho=1), round(im.theory.smallest_nu(n_classes=10, rho=1, tau=0.4), 3)
         (3.0, 1.194)
     """
     check_choice("form", form, SUMS_OVER_RIVALS)
@@ -90,22 +132,46 @@ def smallest_nu(
 
 
 def squared_slack(*, n_classes: int, rho: float, nu: float, form: str = "sum", lipschitz: float | None = None) -> float:
-    """c such that adversarial margin loss ≤ squared smooth loss + c at every point: (n−1)/(4νρ²) for the sum form.
+    """A number c with adversarial margin loss ≤ squared smooth loss + c at every point.
 
-    It follows from at ≤ νt² + a²/(4ν) with a = ``smallest_nu``, and is not in the papers. The exponential and
-    logistic auxiliaries also have a bound with no slack: see ``squared_factor``.
+    For the sum form it is (n−1)/(4νρ²). It follows from at ≤ νt² + a²/(4ν) with a = `smallest_nu`, and is not in the
+    papers. The exponential and logistic auxiliaries also have a bound with no slack: see `squared_factor`.
+
+    Args:
+        n_classes: The number of classes n.
+        rho: The lead ρ over a rival class that counts as safe.
+        nu: The weight ν of the smooth term.
+        form: "sum", "constrained", "max" or "binary". ADV-COMP-SUM has the sum form.
+        lipschitz: A custom ramp's Lipschitz constant μ. The default is 1/ρ.
+
+    Returns:
+        The slack c.
+
+    Example:
+        >>> im.theory.squared_slack(n_classes=10, rho=1, nu=1.5)
+        1.5
     """
     needed = smallest_nu(n_classes=n_classes, rho=rho, form=form, lipschitz=lipschitz)
     return needed**2 / (4 * domain.positive(nu, "nu", "This bound needs a smooth term: its weight ν"))
 
 
 def squared_factor(*, rho: float, nu: float, auxiliary: str = "exponential") -> float:
-    """c such that squared smooth loss ≥ c × adversarial margin loss at every point: c = min_m Φ(m/ρ) + νm².
+    """A number c with squared smooth loss ≥ c × adversarial margin loss at every point.
+
+        c = min_m Φ(m/ρ) + νm²
 
     It holds for the sum form, at every τ and for any number of classes, and is not in the papers.
 
+    Args:
+        rho: The lead ρ over a rival class that counts as safe.
+        nu: The weight ν of the smooth term.
+        auxiliary: Φ: "exponential" or "logistic".
+
+    Returns:
+        The factor c.
+
     Example:
-        >>> round(squared_factor(rho=0.5, nu=1.5), 2)
+        >>> round(im.theory.squared_factor(rho=0.5, nu=1.5), 2)
         0.68
     """
     check_choice("convex auxiliary", auxiliary, CONVEX)

@@ -1,6 +1,6 @@
 """The assumptions of the papers' adversarial theorems: which ones a loss fails, and the least change that meets them.
 
-``settings`` holds all of an objective's options. A loss with no "nu" among them has no smooth term.
+`settings` holds all of an objective's options. A loss with no "nu" among them has no smooth term.
 """
 
 import math
@@ -33,7 +33,7 @@ def unmet_assumptions(settings: dict[str, Any], n_classes: int, lipschitz: float
 
 
 def nearest_covered(name: str, settings: dict[str, Any], n_classes: int, lipschitz: float | None) -> dict[str, Any]:
-    """The ``objective`` section of a configuration that meets every assumption, and changes nothing else."""
+    """The `objective` section of a configuration that meets every assumption, and changes nothing else."""
     nearest = {"name": name, **settings, "label_smoothing": 0.0}
     if not settings["label_smoothing"]:
         del nearest["label_smoothing"]

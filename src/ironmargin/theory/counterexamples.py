@@ -38,8 +38,8 @@ class _Loss(NamedTuple):
 class Counterexample(ABC):
     """A distribution in the plane, on which to compare three losses.
 
-    ``"adversarial"`` is the adversarial error. ``"smooth"`` is Φ(m/ρ) + eps/ρ, PSAL's one-logit loss at ν = 1/ρ, where
-    ``rho`` defaults to the value in the proof. ``"trades"`` is φ(m) + φ(β(m² − eps|m|)) with φ(t) = log(1 + e^(−t)).
+    `"adversarial"` is the adversarial error. `"smooth"` is Φ(m/ρ) + eps/ρ, PSAL's one-logit loss at ν = 1/ρ, where
+    `rho` defaults to the value in the proof. `"trades"` is φ(m) + φ(β(m² − eps|m|)) with φ(t) = log(1 + e^(−t)).
     """
 
     eps: ClassVar[float] = EPS
@@ -54,12 +54,30 @@ class Counterexample(ABC):
         auxiliary: str = "margin",
         beta: float = 6,
     ) -> Values:
-        """The expected loss of the classifiers at these angles, in radians."""
+        """The expected loss of some classifiers.
+
+        Args:
+            angle: Their angles in radians, [...].
+            loss: "adversarial" for the adversarial error; "smooth" for Φ(m/ρ) + eps/ρ of the margin m; or "trades".
+            rho: The smooth loss's ρ. The default is the value in the proof.
+            auxiliary: The smooth loss's Φ.
+            beta: The weight β of TRADES.
+
+        Returns:
+            The risks, [...].
+        """
         angles = domain.finite(angle, "angle", "[...]", ndim=0)
         return domain.unwrap(self._risk(angles, self._loss(loss, rho, auxiliary, beta)))
 
     def solve(self, loss: str, *, rho: float | None = None, auxiliary: str = "margin", beta: float = 6) -> Solution:
-        """Minimise a loss over all angles: scan the circle, then refine. Of a flat minimum, take the middle."""
+        """Minimise a loss over all angles: scan the circle, then refine. Of a flat minimum, take the middle.
+
+        Args:
+            loss, rho, auxiliary, beta: As for `risk`.
+
+        Returns:
+            The named tuple (angle, surrogate_risk, adversarial_risk) of the best classifier.
+        """
         chosen = self._loss(loss, rho, auxiliary, beta)
         risks = self._risk(ANGLES, chosen)
         best = ANGLES[risks == risks.min()]
@@ -72,7 +90,7 @@ class Counterexample(ABC):
     def sample(self, examples: int, *, seed: int = 0) -> tuple[Array, NDArray[np.int64]]:
         """Points [examples, 2] and labels [examples], 0 for the class −1 and 1 for +1.
 
-        The sample is stratified: it has one point from each of ``examples`` equally likely slices of the distribution.
+        The sample is stratified: it has one point from each of `examples` equally likely slices of the distribution.
         """
         count, generator = int(domain.whole(examples, "examples", least=1)), np.random.default_rng(seed)
         points, signs = self._quantiles((generator.permutation(count) + generator.random(count)) / count)
@@ -102,10 +120,18 @@ class Counterexample(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class FourPoints(Counterexample):
-    """The realizable problem (Theorem 4): two points just over eps below the axis, and their mirror images.
+    """A problem that some classifier solves without adversarial error, and TRADES does not (PSAL Theorem 4).
 
-    (0, −0.109) and (√(1 − 0.109²), −0.109) have label +1, and their negatives −1. The pair on the unit circle has
-    probability ``outer_mass``, which the paper calls β.
+    (0, −0.109) and (√(1 − 0.109²), −0.109) have label +1, and their negatives −1.
+    The classifiers are w = (cos angle, sin angle) with no bias, and the attacker moves a point by 0.1 in ℓ₂.
+
+    Args:
+        outer_mass: The probability of the pair on the unit circle, which the paper calls β.
+
+    Example:
+        >>> problem = im.theory.FourPoints()
+        >>> [round(problem.solve(loss).adversarial_risk, 3) for loss in ("adversarial", "smooth", "trades")]
+        [0.0, 0.0, 0.1]
     """
 
     outer_mass: float = 0.9
@@ -145,9 +171,16 @@ class FourPoints(Counterexample):
 
 @dataclass(frozen=True)
 class Circle(Counterexample):
-    """The problem that is not realizable (Theorem 5): x is uniform on the unit circle.
+    """A problem that no classifier solves without error, where TRADES misses the best one (PSAL Theorem 5).
 
-    The label is +1 on the right half, −1 in the lower left quadrant, and a coin toss in the upper left.
+    x is uniform on the unit circle. The label is +1 on the right half, −1 in the lower left quadrant, and a coin toss
+    in the upper left.
+    The classifiers are w = (cos angle, sin angle) with no bias, and the attacker moves a point by 0.1 in ℓ₂.
+
+    Example:
+        >>> problem = im.theory.Circle()
+        >>> [round(problem.solve(loss).adversarial_risk, 3) for loss in ("adversarial", "smooth", "trades")]
+        [0.173, 0.173, 0.208]
     """
 
     rho: ClassVar[float] = 0.3

@@ -33,7 +33,7 @@ def single(array: Array, name: str) -> float:
 
 
 def assume(holds: ArrayLike, assumption: str, name: str, values: ArrayLike) -> None:
-    """Raise unless ``holds`` is true everywhere, quoting the first value for which it is not."""
+    """Raise unless `holds` is true everywhere, quoting the first value for which it is not."""
     valid, candidates = np.broadcast_arrays(holds, values)
     if not valid.all():
         raise InputError(f"{assumption}, but {name} is {candidates[~valid].flat[0]:.10g}.")
@@ -98,7 +98,7 @@ def distribution(values: ArrayLike, name: str = "probabilities") -> Array:
 
 
 def point_weights(weights: ArrayLike | None, count: int) -> Array:
-    """The marginal distribution over ``count`` points: uniform unless given."""
+    """The marginal distribution over `count` points: uniform unless given."""
     if weights is None:
         return np.full(count, 1 / count)
     marginal = distribution(weights, "weights")
@@ -108,7 +108,7 @@ def point_weights(weights: ArrayLike | None, count: int) -> Array:
 
 
 def finite(values: ArrayLike, name: str, axes: str, *, ndim: int) -> Array:
-    """A finite array that is not empty and has at least ``ndim`` axes, which ``axes`` describes."""
+    """A finite array that is not empty and has at least `ndim` axes, which `axes` describes."""
     array = numbers(values, name)
     if array.ndim < ndim or array.size == 0:
         raise InputError(f"{name} must have shape {axes} and not be empty, but has shape {array.shape}.")

@@ -1,6 +1,6 @@
 """Our error bound: adversarial error ≤ factor × loss on every example, in any class, and the least that this can be.
 
-``settings`` holds all of an objective's options, with its "tau" and "auxiliary". A loss with no "nu" among them is the
+`settings` holds all of an objective's options, with its "tau" and "auxiliary". A loss with no "nu" among them is the
 supremum of its clean loss.
 """
 

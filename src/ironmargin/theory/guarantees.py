@@ -54,13 +54,20 @@ NO_ATTACK = "This loss bounds the supremum over the ball from above, so the theo
 
 
 def guarantee(objective: str, *, n_classes: int, lipschitz: float | None = None, **options: Any) -> Guarantee:
-    """Say what is proved of the objective of this name, with these constructor options, on ``n_classes``.
+    """Say what is proved of a built-in objective. `objective.guarantee(n_classes)` asks the same of an instance.
 
-    Options that are left out take the constructor's defaults. The ``attack_*`` options are ignored, because the
-    theorems assume the exact supremum. ``lipschitz`` is the Lipschitz constant of a callable PSAL auxiliary.
+    Args:
+        objective: Its name, such as "adv-comp-sum".
+        n_classes: The number of classes n.
+        lipschitz: The Lipschitz constant of a callable PSAL auxiliary.
+        options: The constructor's options. Those that are left out take its defaults. The attack's options are ignored,
+            because the theorems assume the exact supremum.
+
+    Returns:
+        A `Guarantee`, which prints as sentences.
 
     Example:
-        >>> guarantee("pgd-at", n_classes=10).theorem
+        >>> im.theory.guarantee("pgd-at", n_classes=10).theorem
         'Comp-sum Corollary 1'
     """
     n_classes = int(domain.check_classes(n_classes))

@@ -32,12 +32,31 @@ def learning_bound(
     gap: ArrayLike = 0,
     zero_one_gap: ArrayLike = 0,
 ) -> Values:
-    """Comp-sum Theorem 3: Γ_τ(gap + 4 rademacher + 2 loss_bound √(log(2/δ)/(2 examples))) − zero_one_gap.
+    """The excess error of the model that minimises a comp-sum loss on a sample (comp-sum Theorem 3).
 
-    With probability 1 − δ it bounds the excess 0/1 risk of an empirical minimiser of the comp-sum loss. For τ > 1,
-    ``loss_bound`` defaults to the loss's supremum, 1/(τ−1). For τ ≤ 1 only a class with bounded scores has one, and
-    such a class is not complete: pass its approximation error as ``gap``, and read the result as the excess over the
-    Bayes error.
+    With probability 1 − δ, that excess is at most
+
+        Γ_τ(gap + 4 rademacher + 2 loss_bound √(log(2/δ)/(2m))) − zero_one_gap
+
+    For τ ≤ 1 only a class with bounded scores has a bounded loss, and such a class is not complete: pass its
+    approximation error as `gap`, and read the result as the excess over the Bayes error.
+
+    Args:
+        rademacher: The Rademacher complexity of the class's losses, such as `linear_complexity` gives.
+        loss_bound: The largest value of the loss. For τ > 1 the default is its supremum, 1/(τ−1).
+        examples: The size m of the training sample.
+        tau: The comp-sum exponent τ ≥ 0, where 1 is the cross-entropy.
+        n_classes: The number of classes n.
+        delta: The probability δ with which the bound may fail.
+        gap: The loss's minimizability gap.
+        zero_one_gap: The error's minimizability gap.
+
+    Returns:
+        The bound, in the common shape of `rademacher`, `examples` and the gaps.
+
+    Example:
+        >>> round(im.theory.learning_bound(0.001, examples=1_000_000, tau=2, n_classes=10), 3)
+        0.067
     """
     tau = domain.check_tau(tau)
     if loss_bound is None:
@@ -57,10 +76,26 @@ def learning_bound(
 def linear_complexity(
     *, weight_norm: float, input_norm: float, examples: ArrayLike, tau: float, n_classes: int
 ) -> Complexity:
-    """(rademacher, loss_bound) for the comp-sum losses of {x ↦ Wx : ‖W‖_F ≤ weight_norm} on ‖x‖₂ ≤ input_norm.
+    """What `learning_bound` needs to know of the linear models x ↦ Wx. For a bias, append a constant feature.
 
-    Vector contraction gives rademacher = √2 L · weight_norm · input_norm · √(n/examples), where L is the largest ℓ₂
-    norm of the loss's gradient in the scores. For a bias, append a constant feature.
+        rademacher = √2 L · weight_norm · input_norm · √(n/m)
+
+    This is by vector contraction, where L is the largest ℓ₂ norm of the loss's gradient in the scores.
+
+    Args:
+        weight_norm: The largest Frobenius norm of W.
+        input_norm: The largest ℓ₂ norm of an input.
+        examples: The size m of the training sample.
+        tau: The comp-sum exponent τ ≥ 0, where 1 is the cross-entropy.
+        n_classes: The number of classes n.
+
+    Returns:
+        The named tuple (rademacher, loss_bound). The first is shaped like `examples`.
+
+    Example:
+        >>> found = im.theory.linear_complexity(weight_norm=1, input_norm=1, examples=10_000, tau=2, n_classes=4)
+        >>> round(found.rademacher, 3), round(found.loss_bound, 3)
+        (0.01, 0.925)
     """
     tau, n = domain.check_tau(tau), domain.check_classes(n_classes)
     reach = domain.positive(weight_norm, "weight_norm", "A norm") * domain.positive(input_norm, "input_norm", "A norm")
@@ -77,10 +112,30 @@ def linear_complexity(
 def estimate_rademacher(
     x: ArrayLike, y: ArrayLike, *, weight_norm: float, tau: float, n_classes: int, draws: int = 32, seed: int = 0
 ) -> float:
-    """Estimate E_σ sup_W mean_i σ_i loss(W x_i, y_i) over ‖W‖_F ≤ weight_norm, for x [m, ...] and labels y [m].
+    """Estimate the Rademacher complexity of linear models' comp-sum losses on a sample.
+
+        E_σ sup_W mean_i σ_i loss(W x_i, y_i)
 
     Each draw of signs σ gets a projected gradient ascent, which can only fall short of the supremum. The estimate
-    shows how loose ``linear_complexity`` is; it is not itself a bound.
+    shows how loose `linear_complexity` is; it is not itself a bound.
+
+    Args:
+        x: The inputs, [m, ...].
+        y: Their classes, [m].
+        weight_norm: The largest Frobenius norm of W.
+        tau: The comp-sum exponent τ ≥ 0, where 1 is the cross-entropy.
+        n_classes: The number of classes n.
+        draws: How many sets of signs to average over.
+        seed: The seed of the signs.
+
+    Returns:
+        The estimate.
+
+    Example:
+        >>> options = {"weight_norm": 1, "tau": 1, "n_classes": 3}
+        >>> bound = im.theory.linear_complexity(input_norm=2, examples=len(x), **options).rademacher
+        >>> 0 < im.theory.estimate_rademacher(x, y, **options) < bound
+        True
     """
     tau, n = domain.check_tau(tau), int(domain.check_classes(n_classes))
     radius, draws = domain.positive(weight_norm, "weight_norm", "A norm"), int(domain.whole(draws, "draws", least=1))

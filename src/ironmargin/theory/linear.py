@@ -19,11 +19,28 @@ def linear_margins(
     bounds: tuple[ArrayLike, ArrayLike] | None = None,
     scale: ArrayLike | None = None,
 ) -> Array:
-    """Each example's least margin over ‖δ/scale‖_p ≤ eps within ``bounds``, for the scores weight @ x + bias.
+    """A linear classifier's exact worst margins, over ‖δ/scale‖_p ≤ eps within the bounds.
 
-    Without bounds it is min_{j≠y} (w_y − w_j)·x + b_y − b_j − eps ‖w_y − w_j‖_q, where 1/p + 1/q = 1. ``weight`` is
-    [n, features], or [features] or [1, features] for one logit with labels 0 and 1; x is [m, ...], y and the result
-    are [m]. ``bounds`` and ``scale`` broadcast over one example. Unlike a threat's, these bounds default to None.
+    Without bounds, and with 1/p + 1/q = 1, an example's worst margin is
+
+        min_{j≠y} (w_y − w_j)·x + b_y − b_j − eps ‖w_y − w_j‖_q
+
+    Args:
+        weight: The weights w, [n, features]. [features] or [1, features] is one logit, for the labels 0 and 1.
+        x: The inputs, [m, ...].
+        y: Their classes, [m].
+        eps: The radius.
+        p: The order of the norm, from 1 to `math.inf`.
+        bias: The biases b, [n].
+        bounds: The valid range (low, high) of an input, which broadcasts over one example. By default there is none.
+        scale: A unit for each feature, which broadcasts over one example.
+
+    Returns:
+        The margins, [m]. An example is robust where its margin is above 0.
+
+    Example:
+        >>> im.theory.linear_margins([3, 4], [[1, 1], [0, 0.25]], [1, 1], eps=0.5, p=2).round(3).tolist()
+        [4.5, -1.5]
     """
     eps, p = check_ball(eps, p)
     rows, offsets = _scorer(weight, bias)
@@ -64,7 +81,25 @@ def linear_risk(
     bounds: tuple[ArrayLike, ArrayLike] | None = None,
     scale: ArrayLike | None = None,
 ) -> float:
-    """The exact adversarial error of a linear classifier: the share of ``linear_margins`` that are not above 0."""
+    """The exact adversarial error of a linear classifier: the share of `linear_margins` that are not above 0.
+
+    Args:
+        weight: The weights w, [n, features]. [features] or [1, features] is one logit, for the labels 0 and 1.
+        x: The inputs, [m, ...].
+        y: Their classes, [m].
+        eps: The radius.
+        p: The order of the norm, from 1 to `math.inf`.
+        bias: The biases b, [n].
+        bounds: The valid range (low, high) of an input, which broadcasts over one example. By default there is none.
+        scale: A unit for each feature, which broadcasts over one example.
+
+    Returns:
+        The error, from 0 to 1.
+
+    Example:
+        >>> im.theory.linear_risk([3, 4], [[1, 1], [0, 0.25]], [1, 1], eps=0.5, p=2)
+        0.5
+    """
     return float(np.mean(linear_margins(weight, x, y, eps=eps, p=p, bias=bias, bounds=bounds, scale=scale) <= 0))
 
 

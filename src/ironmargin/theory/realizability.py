@@ -19,11 +19,24 @@ UNDECIDED = "The solver could not decide linear realizability. Standardise the f
 
 
 def is_realizable(x: ArrayLike, y: ArrayLike, *, eps: float, p: float, linear: bool = False) -> bool:
-    """Whether some classifier is right on the whole ℓp ball of radius eps around every example x [m, ...], y [m].
+    """Whether some classifier is right on the whole ℓp ball around every example (PSAL Definition 3).
 
-    Among all functions, that is so when examples of different classes are more than 2 eps apart. ``linear=True`` asks
-    the same of linear classifiers with a bias, on unbounded inputs; it solves a convex problem numerically.
-    In a realizable problem the adversarial error's minimizability gap is zero.
+    Among all functions, that is so when examples of different classes are more than 2 eps apart. In a realizable
+    problem the adversarial error's minimizability gap is zero.
+
+    Args:
+        x: The inputs, [m, ...].
+        y: Their classes, [m].
+        eps: The radius.
+        p: The order of the norm, from 1 to `math.inf`.
+        linear: Ask the same of linear classifiers with a bias, on unbounded inputs. This is solved numerically.
+
+    Returns:
+        True if there is such a classifier.
+
+    Example:
+        >>> [im.theory.is_realizable([[0.0], [1.0]], [0, 1], eps=eps, p=2) for eps in (0.4, 0.6)]
+        [True, False]
     """
     eps, p = check_ball(eps, p)
     inputs, labels = domain.labelled_sample(x, y)

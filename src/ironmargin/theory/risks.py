@@ -10,17 +10,44 @@ from ironmargin.theory.transforms import phi, phi_of_log
 
 
 def conditional_risk(scores: ArrayLike, probabilities: ArrayLike, *, tau: float) -> Values:
-    """Σ_y p_y Φ^τ(Σ_{j≠y} exp(h_j − h_y)), for scores h and label probabilities p, both [..., n]. A score may be −∞."""
+    """The expected comp-sum loss at one input, over its label.
+
+        Σ_y p_y Φ^τ(Σ_{j≠y} exp(h_j − h_y))
+
+    Args:
+        scores: The scores h, [..., n]. A score may be −∞.
+        probabilities: The distribution p of the label, [..., n].
+        tau: The comp-sum exponent τ ≥ 0, where 1 is the cross-entropy.
+
+    Returns:
+        The risk, [...].
+
+    Example:
+        >>> round(im.theory.conditional_risk([0, 0], [0.8, 0.2], tau=1), 3)
+        0.693
+    """
     h, p = _scores_and_probabilities(scores, probabilities)
     return domain.unwrap(_risk(h, p, domain.check_tau(tau)))
 
 
 def minimal_risk(probabilities: ArrayLike, *, tau: float, score_bound: float | None = None) -> Values:
-    """The infimum of ``conditional_risk`` over scores, for probabilities [..., n].
+    """The infimum of `conditional_risk` over the scores (comp-sum Theorems 4 and 5).
 
-    Over all scores (Theorem 4) it is ((Σ p^(1/(2−τ)))^(2−τ) − 1)/(1−τ) for τ < 2, and (1 − max p)/(τ − 1) from there
-    on, where the printed eq. 10 gives the maximum instead. Over scores within ±``score_bound`` (Theorem 5, which
-    assumes that the label is certain) it is Φ^τ((n−1) exp(−2 score_bound)).
+        ((Σ p^(1/(2−τ)))^(2−τ) − 1)/(1−τ)      τ < 2
+        (1 − max p)/(τ − 1)                    τ ≥ 2, where the printed eq. 10 gives the maximum instead
+        Φ^τ((n−1) exp(−2 score_bound))         with a bound on the scores
+
+    Args:
+        probabilities: The distribution p of the label, [..., n].
+        tau: The comp-sum exponent τ ≥ 0, where 1 is the cross-entropy.
+        score_bound: Keep the scores within ± this. Theorem 5 then assumes that the label is certain.
+
+    Returns:
+        The least risk, [...].
+
+    Example:
+        >>> round(im.theory.minimal_risk([0.8, 0.2], tau=1), 3)  # the entropy
+        0.5
     """
     p, tau = domain.distribution(probabilities), domain.check_tau(tau)
     n_classes = domain.check_classes(p.shape[-1])
@@ -37,22 +64,60 @@ def minimal_risk(probabilities: ArrayLike, *, tau: float, score_bound: float | N
 
 
 def conditional_regret(scores: ArrayLike, probabilities: ArrayLike, *, tau: float) -> Values:
-    """``conditional_risk`` − ``minimal_risk``, for scores and probabilities [..., n]."""
+    """How far the comp-sum loss at one input is above the least possible: `conditional_risk` − `minimal_risk`.
+
+    Args:
+        scores: The scores h, [..., n]. A score may be −∞.
+        probabilities: The distribution p of the label, [..., n].
+        tau: The comp-sum exponent τ ≥ 0, where 1 is the cross-entropy.
+
+    Returns:
+        The regret, [...].
+
+    Example:
+        >>> round(im.theory.conditional_regret([0, 0], [0.8, 0.2], tau=1), 3)
+        0.193
+    """
     regret = conditional_risk(scores, probabilities, tau=tau) - minimal_risk(probabilities, tau=tau)
     return domain.unwrap(np.maximum(regret, 0))
 
 
 def zero_one_regret(scores: ArrayLike, probabilities: ArrayLike) -> Values:
-    """max p − p_prediction, for scores and probabilities [..., n]. As in Theorem 1, a tie goes to the highest index."""
+    """How far the error at one input is above the least possible: max p − p_prediction.
+
+    As in comp-sum Theorem 1, a tie goes to the highest index.
+
+    Args:
+        scores: The scores h, [..., n]. A score may be −∞.
+        probabilities: The distribution p of the label, [..., n].
+
+    Returns:
+        The regret, [...].
+
+    Example:
+        >>> round(im.theory.zero_one_regret([0, 1], [0.8, 0.2]), 3)
+        0.6
+    """
     h, p = np.broadcast_arrays(*_scores_and_probabilities(scores, probabilities))
     predicted = np.take_along_axis(p[..., ::-1], h[..., ::-1].argmax(-1, keepdims=True), -1)
     return domain.unwrap(p.max(-1) - predicted[..., 0])
 
 
 def minimizability_gap(risks: ArrayLike, *, weights: ArrayLike | None = None) -> float:
-    """min_h E_x[risk] − E_x[min_h risk], from any loss's conditional risks [hypotheses, points].
+    """What the best hypothesis of a class loses by having to serve all inputs at once.
 
-    ``weights`` [points] is the distribution of x; it is uniform by default.
+        min_h E_x[risk] − E_x[min_h risk]
+
+    Args:
+        risks: Any loss's conditional risks, [hypotheses, points].
+        weights: The distribution of x, [points]. It is uniform by default.
+
+    Returns:
+        The gap, which is at least 0.
+
+    Example:
+        >>> im.theory.minimizability_gap([[0, 1], [1, 0]])
+        0.5
     """
     table = domain.finite(risks, "risks", "[hypotheses, points]", ndim=2)
     if table.ndim > 2:
@@ -68,10 +133,23 @@ def gap_bound(
     score_bound: float | None = None,
     weights: ArrayLike | None = None,
 ) -> float:
-    """Comp-sum Theorems 4 and 5: the minimizability gap is at most Φ^τ(exponential_risk) − E_x[minimal_risk].
+    """An upper bound on a comp-sum loss's minimizability gap (comp-sum Theorems 4 and 5).
 
-    ``exponential_risk`` is the best risk in the class at τ = 0, ``probabilities`` is [points, n], and ``weights``
-    [points] is the distribution of x. With ``score_bound`` this is Theorem 5, and by Lemma 1 it never grows with τ.
+        gap ≤ Φ^τ(exponential_risk) − E_x[minimal_risk]
+
+    Args:
+        exponential_risk: The best risk in the class at τ = 0.
+        probabilities: The distribution of the label at each point, [points, n].
+        tau: The comp-sum exponent τ ≥ 0, where 1 is the cross-entropy.
+        score_bound: As for `minimal_risk`. This gives Theorem 5, whose bound never grows with τ (Lemma 1).
+        weights: The distribution of x, [points]. It is uniform by default.
+
+    Returns:
+        The bound.
+
+    Example:
+        >>> round(im.theory.gap_bound(1.0, [[1, 0], [0, 1]], tau=2), 3)
+        0.5
     """
 
     def expected_minimum(exponent: float) -> float:

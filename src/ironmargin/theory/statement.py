@@ -15,12 +15,17 @@ class Guarantee:
         target: What the theorem bounds: "adversarial error", or "clean error" for standard training.
         theorem: The papers' theorem that covers the settings, or None.
         reasons: Sentences: what the theorem says, or each assumption that fails.
-        nearest: When not covered, the closest objective that is, as the ``objective`` section of a configuration.
+        nearest: When not covered, the closest objective that is, as the `objective` section of a configuration.
         notes: Sentences on what holds all the same.
         factor: A number c with adversarial error ≤ c × loss on every example, or None if we know of none.
-        bound: The name of a bound that holds for this loss: ``theorem``, or else one of ours, or None.
-        floor: A number that ``factor`` × loss never goes below. From 1 on, that product says nothing of the error.
+        bound: The name of a bound that holds for this loss: `theorem`, or else one of ours, or None.
+        floor: A number that `factor` × loss never goes below. From 1 on, that product says nothing of the error.
         consistent: Whether the bound is in terms of this loss's own regret, and so vanishes where that does.
+
+    Example:
+        >>> found = im.AdversarialTraining(im.Linf(8 / 255)).guarantee(n_classes=10)
+        >>> found.covered, round(found.factor, 3), found.consistent
+        (True, 1.443, False)
     """
 
     covered: bool

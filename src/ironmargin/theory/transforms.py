@@ -8,7 +8,21 @@ from ironmargin.theory.domain import Array, Values
 
 
 def phi(u: ArrayLike, *, tau: ArrayLike) -> Values:
-    """Φ^τ(u) = ((1 + u)^(1−τ) − 1)/(1 − τ), which is log(1 + u) at τ = 1. The arguments broadcast."""
+    """The outer function of the comp-sum losses.
+
+        Φ^τ(u) = ((1 + u)^(1−τ) − 1)/(1 − τ),  and log(1 + u) at τ = 1
+
+    Args:
+        u: Values of at least 0.
+        tau: The comp-sum exponent τ ≥ 0, where 1 is the cross-entropy.
+
+    Returns:
+        Φ^τ(u). The arguments broadcast, and the result has their common shape.
+
+    Example:
+        >>> im.theory.phi([0, 1, 3], tau=2).round(3).tolist()
+        [0.0, 0.5, 0.75]
+    """
     argument = domain.non_negative(u, "u", "The argument of Φ^τ")
     return domain.unwrap(phi_of_log(np.log1p(argument), domain.check_taus(tau)))
 
@@ -21,7 +35,7 @@ def phi_of_log(s: Array, tau: Array | float) -> Array:
 
 
 def transform(beta: ArrayLike, *, tau: ArrayLike, n_classes: ArrayLike, polynomial: bool = False) -> Values:
-    """T_τ(β): a 0/1 regret of β costs at least this much comp-sum regret. The arguments broadcast.
+    """T_τ(β): the least comp-sum regret of a classifier whose 0/1 regret is β (comp-sum Theorem 1).
 
     With r = 1/(2−τ) and the power mean M = (((1+β)^r + (1−β)^r)/2)^(1/r), it is
 
@@ -30,7 +44,18 @@ def transform(beta: ArrayLike, *, tau: ArrayLike, n_classes: ArrayLike, polynomi
         n^(1−τ) (M − 1)/(τ−1)                      1 < τ < 2
         n^(1−τ) β/(τ−1)                            τ ≥ 2
 
-    ``polynomial=True`` gives the lower bound of eq. 6 instead: β²/(2^τ (2−τ)) for τ < 1, β²/(2n^(τ−1)) for τ < 2.
+    Args:
+        beta: The 0/1 regret β, from 0 to 1.
+        tau: The comp-sum exponent τ ≥ 0, where 1 is the cross-entropy.
+        n_classes: The number of classes n.
+        polynomial: Give the lower bound of eq. 6 instead: β²/(2^τ (2−τ)) for τ < 1, and β²/(2n^(τ−1)) for τ < 2.
+
+    Returns:
+        T_τ(β). The arguments broadcast, and the result has their common shape.
+
+    Example:
+        >>> round(im.theory.transform(0.5, tau=2, n_classes=10), 3)
+        0.05
     """
     regret = domain.numbers(beta, "beta")
     domain.assume((regret >= 0) & (regret <= 1), "Theorem 1 defines T_τ for a 0/1 regret in [0, 1]", "beta", regret)
@@ -41,10 +66,22 @@ def transform(beta: ArrayLike, *, tau: ArrayLike, n_classes: ArrayLike, polynomi
 
 
 def inverse_transform(t: ArrayLike, *, tau: ArrayLike, n_classes: ArrayLike, polynomial: bool = False) -> Values:
-    """Γ_τ(t) = T_τ⁻¹(t): a comp-sum regret of t allows at most this much 0/1 regret. The arguments broadcast.
+    """Γ_τ(t) = T_τ⁻¹(t): the largest 0/1 regret that a comp-sum regret of t allows.
 
-    Above T_τ(1), where the inverse does not exist, it is 1. ``polynomial=True`` gives the upper bound of eq. 7
-    instead, which is not cut off at 1.
+    Above T_τ(1), where the inverse does not exist, it is 1.
+
+    Args:
+        t: The comp-sum regret, at least 0.
+        tau: The comp-sum exponent τ ≥ 0, where 1 is the cross-entropy.
+        n_classes: The number of classes n.
+        polynomial: Give the upper bound of eq. 7 instead, which is not cut off at 1.
+
+    Returns:
+        Γ_τ(t). The arguments broadcast, and the result has their common shape.
+
+    Example:
+        >>> round(im.theory.inverse_transform(0.01, tau=1, n_classes=10), 3)
+        0.141
     """
     regret = domain.non_negative(t, "t", "A comp-sum regret")
     exponent, n = domain.check_taus(tau), domain.check_classes(n_classes)
@@ -68,10 +105,25 @@ def inverse_transform(t: ArrayLike, *, tau: ArrayLike, n_classes: ArrayLike, pol
 def zero_one_bound(
     excess: ArrayLike, *, tau: ArrayLike, n_classes: ArrayLike, gap: ArrayLike = 0, zero_one_gap: ArrayLike = 0
 ) -> Values:
-    """Comp-sum Theorem 1: R_0/1(h) − R*_0/1 ≤ Γ_τ(excess + gap) − zero_one_gap.
+    """How far a model's clean error can be above the best in its class (comp-sum Theorem 1).
 
-    ``excess`` is R_τ(h) − R*_τ, and the gaps are the minimizability gaps of the two losses. The hypothesis set must be
-    symmetric and complete, so a gap from Theorem 5, whose scores are bounded, does not belong here.
+        R_0/1(h) − R*_0/1 ≤ Γ_τ(excess + gap) − zero_one_gap
+
+    The class must be symmetric and complete, so a gap from Theorem 5, whose scores are bounded, does not belong here.
+
+    Args:
+        excess: The model's comp-sum risk less the best in the class, R_τ(h) − R*_τ.
+        tau: The comp-sum exponent τ ≥ 0, where 1 is the cross-entropy.
+        n_classes: The number of classes n.
+        gap: The loss's minimizability gap.
+        zero_one_gap: The error's minimizability gap.
+
+    Returns:
+        The bound. The arguments broadcast, and the result has their common shape.
+
+    Example:
+        >>> round(im.theory.zero_one_bound(0.01, tau=1, n_classes=10, gap=0.01), 3)
+        0.199
     """
     surrogate_gap, target_gap = domain.check_gaps(gap, zero_one_gap)
     regret = domain.non_negative(excess, "excess", "An excess risk") + surrogate_gap
@@ -79,10 +131,23 @@ def zero_one_bound(
 
 
 def tight_example(beta: ArrayLike, *, tau: float, n_classes: int) -> tuple[Array, Array]:
-    """Comp-sum Theorem 2: (scores, probabilities), each [..., n], with 0/1 regret β and comp-sum regret T_τ(β).
+    """A case that meets the bound, with 0/1 regret β and comp-sum regret T_τ(β) (comp-sum Theorem 2).
 
     Two labels have probabilities (1 ± β)/2 and equal scores, and the tie goes to the less likely. The other scores
     are −∞: with more than two classes, finite scores approach the bound without reaching it.
+
+    Args:
+        beta: The 0/1 regret β, from 0 to 1, of any shape [...].
+        tau: The comp-sum exponent τ, from 0 to 1.
+        n_classes: The number of classes n.
+
+    Returns:
+        The scores and the probabilities, each [..., n].
+
+    Example:
+        >>> scores, probabilities = im.theory.tight_example(0.5, tau=1, n_classes=3)
+        >>> scores.tolist(), probabilities.tolist()
+        ([0.0, 0.0, -inf], [0.75, 0.25, 0.0])
     """
     domain.assume(domain.check_tau(tau) <= 1, "Theorem 2 shows tightness for τ in [0, 1] only", "tau", tau)
     regret = domain.numbers(beta, "beta")
