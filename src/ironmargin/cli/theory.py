@@ -20,11 +20,11 @@ def theory(
         Path | None, Argument(metavar="RUN_DIR", help="A trained run: its guarantee, loss and measured error.")
     ] = None,
     tau: Annotated[
-        float | None, Option(metavar="T", help="The comp-sum exponent of the bound. The default is 1.")
+        float | None, Option(metavar="T", help="Which comp-sum loss to bound. The default, 1, is cross-entropy.")
     ] = None,
     n_classes: Annotated[int | None, Option(metavar="N", help="The number of classes. The default is 10.")] = None,
     regret: Annotated[
-        list[float] | None, Option(metavar="R", help="A regret to give the bound at. Repeatable.")
+        list[float] | None, Option(metavar="R", help="How far the loss is above the least possible. Repeatable.")
     ] = None,
     objective: Annotated[str | None, Option(metavar="NAME", help="Say what is guaranteed for this objective.")] = None,
     assignments: Annotated[
@@ -98,17 +98,19 @@ def _wrap(text: str, indent: str = "", *, hanging: str | None = None) -> str:
 
 def _bounds(bounds: dict[str, Any]) -> list[str]:
     return [
-        f"The largest 0/1 regret for each loss regret, at τ = {bounds['tau']:g} and {bounds['n_classes']} classes",
-        f"  {'regret':<12}{'Γ_τ':<12}{'polynomial':<14}adversarial",
+        "If a model's loss is near the least possible, how near must its error be?",
+        f"The error's largest regret, at τ = {bounds['tau']:g} and {bounds['n_classes']} classes:",
+        f"  {'regret of the loss':<21}{'clean error':<14}{'simpler bound':<16}adversarial error",
         *(
-            f"  {row['regret']:<12g}{row['zero_one']:<12.6g}{row['polynomial']:<14.6g}{row['adversarial']:.6g}"
+            f"  {row['regret']:<21g}{row['zero_one']:<14.6g}{row['polynomial']:<16.6g}{row['adversarial']:.6g}"
             for row in bounds["rows"]
         ),
         _wrap(
-            f"Γ_τ is comp-sum Theorem 1, which says nothing from a regret of {bounds['vacuous_from']:.6g} on; the "
-            "polynomial is its upper bound. The last column is Theorem 6, for the adversarial margin loss. A regret is "
-            "the excess risk plus the minimizability gap."
+            "The clean error's bound is Γ_τ, from Comp-sum Theorem 1. It says nothing once the loss's regret reaches "
+            f"{bounds['vacuous_from']:.6g}. The simpler bound is that paper's looser formula for it. The last column "
+            "is its Theorem 6, where the loss is the adversarial margin loss."
         ),
+        "To see what holds for your own training, give a run's folder or --objective NAME.",
     ]
 
 
@@ -143,7 +145,7 @@ def _measured(measured: dict[str, Any]) -> list[str]:
         f"{measured['adversarial_loss']:.4f} adversarial",
     }
     if (scaled := measured["scaled_loss"]) is not None:
-        remark = "above 1, so it says nothing of the error" if scaled > 1 else "estimates an upper bound on that error"
+        remark = "above 1, so it says nothing" if scaled > 1 else "estimates a ceiling on the adversarial error"
         rows["factor × loss"] = f"{scaled:.4f}  {remark}"
     return [
         printable(measured["objective"]),
@@ -164,7 +166,12 @@ def _counterexamples(results: dict[str, Any]) -> list[str]:
             if trained := result["trained"].get(loss):
                 line += f"{trained['angle']:>18.5f}{trained['adversarial_risk']:>10.6f}"
             lines.append(line)
-    return [*lines, "Errors are adversarial, at ℓ₂ radius 0.1, and exact. --figures DIR draws the boundaries."]
+    explanation = (
+        "Each row is the linear classifier that minimises one loss: first solved for exactly, and then trained on a "
+        "sample. Each error is that classifier's exact adversarial error at an ℓ₂ radius of 0.1. --figures DIR draws "
+        "the classifiers."
+    )
+    return [*lines, _wrap(explanation)]
 
 
 SECTIONS = {

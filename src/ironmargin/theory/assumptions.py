@@ -25,8 +25,8 @@ def unmet_assumptions(settings: dict[str, Any], n_classes: int, lipschitz: float
         yield _small_nu(settings, n_classes, lipschitz)
     if settings["scores"] == "softmax" and rho >= softmax_limit(n_classes):
         yield (
-            f"Softmax outputs are not locally ρ-consistent at ρ = {rho:g}: {n_classes} probabilities can all lie ρ "
-            f"apart only if ρ < {softmax_limit(n_classes):.3g}. Logits have no such limit."
+            f"The proofs need scores that can all lie ρ = {rho:g} apart. These are softmax outputs, and {n_classes} "
+            f"probabilities can do that only if ρ < {softmax_limit(n_classes):.3g}. Logits have no such limit."
         )
     if settings["label_smoothing"]:
         yield HARD_LABELS
@@ -76,7 +76,7 @@ def _small_nu(settings: dict[str, Any], n_classes: int, lipschitz: float | None)
     if needed < printed:
         reason += f" (the papers ask for ν ≥ {_round_up(printed):g})"
     if enough < needed and settings.get("form", "sum") == "sum":
-        return f"{reason}. Their conclusion already holds from ν = {_round_up(enough):g}."
+        return f"{reason}. By another proof, the same bound already holds from ν = {_round_up(enough):g}."
     return f"{reason}."
 
 

@@ -46,11 +46,11 @@ WITHOUT_THEOREM = {
 }
 OUR_BOUND = "ironmargin's error bound"
 NOT_CONSISTENT = (
-    "the amount by which this loss exceeds the least adversarial margin loss. That amount need not be 0 where this "
-    "loss is least, so the bound does not make this loss H-consistent."
+    "the distance from this loss down to the least adversarial margin loss. That distance may stay above 0 even for "
+    "the model with the least loss, so the bound does not make this loss H-consistent."
 )
-EXACT = "The theorem takes the exact supremum over the ball, which an attack only approaches from below."
-NO_ATTACK = "This loss bounds the supremum over the ball from above, so the theorem needs no attack to find it."
+EXACT = "The theorem is about the true worst case of the loss. An attack may miss it, and find a lower loss."
+NO_ATTACK = "This loss is never below the true worst case, so the theorem needs no attack to find that case."
 
 
 def guarantee(objective: str, *, n_classes: int, lipschitz: float | None = None, **options: Any) -> Guarantee:
@@ -111,8 +111,9 @@ def _standard(settings: dict[str, Any]) -> Guarantee:
         nearest = {"name": "standard", "tau": tau, "label_smoothing": 0.0}
         return Guarantee(False, CLEAN, None, (HARD_LABELS,), nearest, notes)
     reason = (
-        f"In a symmetric, complete class, the clean 0/1 regret is at most Γ_τ of the comp-sum regret. At τ = {tau:g} "
-        f"that bound falls {'in proportion to' if tau >= 2 else 'as the square root of'} the comp-sum regret."
+        "As the loss's regret falls to 0, so does the clean error's. "
+        f"At τ = {tau:g} it falls at least {'in proportion to' if tau >= 2 else 'as the square root of'} the loss's. "
+        "The theorem assumes a kind of model that is symmetric and complete."
     )
     return Guarantee(True, CLEAN, "Comp-sum Theorem 1", (reason,), None, notes, consistent=True)
 
@@ -148,8 +149,9 @@ def _adversarial(objective: str, options: dict[str, Any], n_classes: int, lipsch
         factor = factor or 1.0  # a custom ramp, whose ν is large enough
         consistent = objective == "sup-margin"
         statement = (
-            f"In a symmetric, locally ρ-consistent class, the adversarial 0/1 regret is at most {factor:.4g} times "
+            f"The adversarial error's regret is at most {factor:.4g} times "
             + ("this loss's own regret." if consistent else NOT_CONSISTENT)
+            + " The theorem assumes a kind of model that is symmetric and locally ρ-consistent."
         )
         return Guarantee(
             True, ADVERSARIAL, theorem, (statement,), None, (EXACT,), factor, floor=floor, consistent=consistent
@@ -166,7 +168,10 @@ def _adversarial(objective: str, options: dict[str, Any], n_classes: int, lipsch
 def _what_still_holds(settings: dict[str, Any], n_classes: int) -> Iterator[str]:
     share = label_share(settings, n_classes)
     if share < 1:
-        yield f"Smoothing leaves {share:.4g} of the weight on the true label, and so costs a factor of {1 / share:.4g}."
+        yield (
+            f"Label smoothing leaves {share:.4g} of the weight on the true label, which multiplies the bound by "
+            f"{1 / share:.4g}."
+        )
     if not is_sum_loss(settings.get("form", "sum"), n_classes):
         return
     if settings.get("squared") and settings["auxiliary"] in CONVEX:
@@ -174,6 +179,7 @@ def _what_still_holds(settings: dict[str, Any], n_classes: int) -> Iterator[str]
         yield f"Despite the square, this loss is always at least {least:.3g} times the adversarial margin loss."
     if settings["scores"] == "softmax" and settings["rho"] >= softmax_limit(n_classes):
         yield (
-            "The regret is bounded by how far this loss exceeds the least adversarial margin loss of unrestricted "
-            "scores. The least that these softmax outputs can reach may be higher, and cannot take its place."
+            "The adversarial error's regret is still bounded, by the distance from this loss down to the least "
+            "adversarial margin loss of unrestricted scores. Softmax outputs may never get that low, so the bound may "
+            "never reach 0."
         )
