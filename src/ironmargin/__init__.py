@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from ironmargin import attacks, losses, theory
     from ironmargin.certification import Proof, Smoothed, certify
     from ironmargin.comparison import Comparison, compare
+    from ironmargin.data.corruptions import corrupt
     from ironmargin.errors import DivergenceError, InputError, IronmarginWarning
     from ironmargin.evaluation import Evaluation, evaluate
+    from ironmargin.evaluation.corrupted import evaluate_corruptions
     from ironmargin.losses import CompSumLoss
     from ironmargin.models import Normalized
     from ironmargin.objectives import (
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
         SupMargin,
         Terms,
     )
-    from ironmargin.threats import L1, L2, Linf, Lp, Threat
+    from ironmargin.threats import L1, L2, Linf, Lp, Patch, Spatial, Threat, Union
     from ironmargin.workflows.load import load
     from ironmargin.workflows.run import Run
     from ironmargin.workflows.train import train
@@ -58,18 +60,23 @@ __all__ = [
     "Lp",
     "Normalized",
     "Objective",
+    "Patch",
     "Proof",
     "Run",
     "Smoothed",
+    "Spatial",
     "Standard",
     "SupCompSum",
     "SupMargin",
     "Terms",
     "Threat",
+    "Union",
     "attacks",
     "certify",
     "compare",
+    "corrupt",
     "evaluate",
+    "evaluate_corruptions",
     "load",
     "losses",
     "theory",
@@ -80,15 +87,17 @@ _SUBPACKAGES = ("attacks", "losses", "theory")
 _EXPORTS = {
     "certification": "Proof Smoothed certify",
     "comparison": "Comparison compare",
+    "data.corruptions": "corrupt",
     "errors": "DivergenceError InputError IronmarginWarning",
     "evaluation": "Evaluation evaluate",
+    "evaluation.corrupted": "evaluate_corruptions",
     "losses": "CompSumLoss",
     "models": "Normalized",
     "objectives": "MART PSAL SCORE TRADES AdvCompSum AdversarialTraining Context Objective Standard Terms",
     "objectives.certified": "Certified",
     "objectives.margins": "SupCompSum SupMargin",
     "objectives.noise": "GaussianNoise",
-    "threats": "L1 L2 Linf Lp Threat",
+    "threats": "L1 L2 Linf Lp Patch Spatial Threat Union",
     "workflows.load": "load",
     "workflows.run": "Run",
     "workflows.train": "train",

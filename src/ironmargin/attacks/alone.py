@@ -25,7 +25,7 @@ from ironmargin.runtime.borrow import Classifier, borrowed, seeded
 from ironmargin.runtime.guards import Model
 from ironmargin.runtime.tasks import refuse_multi_label
 from ironmargin.settings import check_count, check_flag
-from ironmargin.threats import Threat
+from ironmargin.threats import Spatial, Threat, Union
 
 Inputs = Tensor | tuple[Tensor, ...]  # x, or x and the model's further inputs
 
@@ -48,6 +48,10 @@ def run_alone(
     check_threat(threat).check(x)
     if not all(isinstance(each, Tensor) and each.shape[:1] == x.shape[:1] for each in extras):
         raise InputError(f"Every further input of the model must be a tensor with a row for each of {len(x)} examples.")
+    if isinstance(threat, Spatial | Union):
+        raise InputError(
+            f"This attack cannot search {threat}. Use im.evaluate, whose result has the adversarial inputs."
+        )
     if not threat.can_project:
         raise InputError(f"This attack needs a projection. Give {type(threat).__name__} a method project(x, x_adv).")
     check_count("gradient_samples", gradient_samples)

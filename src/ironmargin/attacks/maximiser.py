@@ -1,14 +1,16 @@
 """The inner maximiser of adversarial training. It climbs any per-example score, and knows nothing of labels."""
 
 import math
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ironmargin.attacks.steps import Adam
 from ironmargin.errors import InputError
-from ironmargin.threats import Threat
+from ironmargin.threats import Threat, Union
 from ironmargin.threats.base import per_example
 
 PointLoss = Callable[[Tensor], Tensor]  # x′ → [B]
@@ -50,10 +52,17 @@ def maximise(
     """Projected ascent on score(x′), [B, ...] → [B], from `init` or a random start. Returns the last iterate, detached.
 
     `step_sizes` has one entry for each step, in multiples of the radius. The first step climbs `first_score`, if given.
-    A threat that cannot project gets the best of as many random draws instead.
+    A threat that cannot project gets the best of as many random draws instead, and a union the best of its parts.
     """
+    if isinstance(threat, Union):
+        parts = (
+            threat.parts if threat.train_on == "worst" else [threat.parts[_index_below(len(threat.parts), generator)]]
+        )
+        climb = partial(maximise, step_sizes=step_sizes, rule=rule, init=init, first_score=first_score)
+        points = [climb(score, x, part, generator=generator) for part in parts]
+        return points[0] if len(points) == 1 else _best_of(points, score, x)
     if not threat.can_project:
-        return _best_draw(score, x, threat, max(len(step_sizes), 1), generator)
+        return _best_of((threat.sample(x, generator=generator) for _ in range(max(len(step_sizes), 1))), score, x)
     x_adv = threat.sample(x, generator=generator) if init is None else threat.project(x, init.detach().to(x))
     step = RULES[rule](x, threat)
     for index, size in enumerate(step_sizes):
@@ -71,10 +80,16 @@ def maximise(
 
 
 @torch.no_grad()
-def _best_draw(score: PointLoss, x: Tensor, threat: Threat, draws: int, generator: torch.Generator | None) -> Tensor:
+def _best_of(points: Iterable[Tensor], score: PointLoss, x: Tensor) -> Tensor:
     best, best_value = x, x.new_full((len(x),), -math.inf)
-    for _ in range(draws):
-        point = threat.sample(x, generator=generator)
+    for point in points:
         value = score(point)
         best, best_value = torch.where(per_example(value > best_value, x), point, best), best_value.fmax(value)
     return best
+
+
+def _index_below(count: int, generator: torch.Generator | None) -> int:
+    """A random index, without making the host wait: an accelerator's generator keeps its state on the host."""
+    if generator is None or generator.device.type == "cpu":
+        return int(torch.randint(count, (), generator=generator, device="cpu"))
+    return random.Random(bytes(generator.get_state().tolist())).randrange(count)

@@ -1,14 +1,16 @@
 """The evaluation protocols, as sequences of attacks."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ironmargin.attacks import cells, fast, margin
+from ironmargin.attacks import cells, fast, margin, patches, poses
 from ironmargin.attacks.apgd import search_apgd
 from ironmargin.attacks.fab import search_fab
 from ironmargin.attacks.own import Attack, name_of, search_with
@@ -20,25 +22,36 @@ from ironmargin.attacks.sweep import search_randomly
 from ironmargin.attacks.target import Extras, Target
 from ironmargin.errors import InputError, check_choice
 from ironmargin.runtime.user_code import identify
-from ironmargin.threats import Threat
+from ironmargin.threats import Patch, Spatial, Threat, Union
 from ironmargin.threats.lp import has_lp_geometry, is_lp, require_standard
 
 PROTOCOLS = ("pgd40", "fast", "autoattack", "none")
 GRADIENT_SAMPLES = 20  # for a random model
 DRAWS = 1000
 SQUARE_QUERIES = 5000
+PATCH_QUERIES = 200  # after the gradients have had their turn
 MOST_CELL_FEATURES = 256  # beyond them, moving a few at a time gets nowhere, unless trees ignore most
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One attack of a protocol. `is_own` marks a user's function."""
+    """One attack of a protocol. `is_own` marks a user's function. Under a union, it attacks one `part`."""
 
     name: str
     attack: Callable[[Search], None]
     budget: dict[str, Any]
     uses_gradients: bool = True
     is_own: bool = False
+    part: int | None = None
+
+    @property
+    def kind(self) -> str:
+        """The name of the search, without that of its part."""
+        return self.name.rpartition(":")[2]
+
+    def within(self, threat: Threat) -> Threat:
+        """The set that it searches, and that its inputs must lie in."""
+        return threat if self.part is None else threat.parts[self.part]
 
     def search(
         self, target: Target, x: Tensor, y: Tensor, threat: Threat, generator: torch.Generator, extras: Extras = ()
@@ -87,13 +100,18 @@ SEARCHES: dict[str, Callable[[Threat], Stage]] = {
     "fab-t": lambda threat: Stage("fab-t", fast.search_boundaries, fast.FAB_BUDGET),
     "square": lambda threat: Stage("square", fast.search_closest, fast.square_budget(threat), uses_gradients=False),
     "random": lambda threat: Stage("random", partial(search_randomly, draws=DRAWS), {"queries": DRAWS}, False),
+    "positions": lambda threat: _positions(patches.FULL),
+    "patch-rs": lambda threat: _patch_rs(PATCH_QUERIES),
+    "grid": lambda threat: _grid(poses.PUBLISHED_GRID, poses.ROUNDS),
 }
-_FOOLED_BY_NOISE = ("fab-t", "square")
+_FOOLED_BY_NOISE = ("fab-t", "square", "patch-rs")
 
 
 def suite(protocol: str, threat: Threat, *, n_classes: int, random_model: bool = False) -> Suite:
     """The stages of one of the `PROTOCOLS` for this threat and model."""
     check_choice("protocol", protocol, PROTOCOLS)
+    if isinstance(threat, Union):
+        return _joined(threat, partial(suite, protocol, n_classes=n_classes, random_model=random_model))
     stages: list[Stage] = []
     notes, check = [], None
     if protocol == "none":
@@ -106,6 +124,14 @@ def suite(protocol: str, threat: Threat, *, n_classes: int, random_model: bool =
         stages = [_named(each, threat) for each in threat.searches() if not (random_model and each in _FOOLED_BY_NOISE)]
         if threat.is_ball and not has_lp_geometry(threat):
             notes.append("The sweep past flat spots needs a plain ℓp ball, so random points stood in for it.")
+    elif isinstance(threat, Patch):
+        stages = [_positions(patches.BRIEF)]
+        notes.append(
+            "For the patch, a brief search of a few positions stood in for PGD-40. The fast protocol finds more."
+        )
+    elif isinstance(threat, Spatial):
+        stages = [_grid(poses.COARSE_GRID, rounds=0)]
+        notes.append("For rotations and shifts, a coarse grid stood in for PGD-40. The fast protocol finds more.")
     elif threat.can_project:
         budget = {"steps": len(PGD40_RATES), "loss": "margin", "rule": pgd40_rule(threat)}
         stages = [Stage("pgd40", search_pgd40, budget)]
@@ -123,8 +149,14 @@ def black_box_suite(protocol: str, threat: Threat, x: Tensor, thresholds: Tensor
             f"The {protocol} protocol needs gradients, and this model gives none. Use the fast protocol, or name a "
             "differentiable model like it as the surrogate (--surrogate)."
         )
+    if isinstance(threat, Union):
+        return _joined(threat, partial(black_box_suite, protocol, x=x, thresholds=thresholds))
+    if not threat.can_project:  # its searches take no gradients anyway
+        return suite(protocol, threat, n_classes=2)
     share = 1 if protocol == "fast" else 5
-    if thresholds is None and x[0].numel() > MOST_CELL_FEATURES and is_lp(threat):
+    if isinstance(threat, Patch):
+        stage = _patch_rs(SQUARE_QUERIES // share)
+    elif thresholds is None and x[0].numel() > MOST_CELL_FEATURES and is_lp(threat):
         budget = {"queries": SQUARE_QUERIES // share}
         stage = Stage("square", partial(search_square, queries=budget["queries"]), budget, uses_gradients=False)
     else:
@@ -132,6 +164,39 @@ def black_box_suite(protocol: str, threat: Threat, x: Tensor, thresholds: Tensor
     return Suite(
         (stage,), (f"The model gives no gradient, so the search {stage.name} ran in the protocol's place.",), 1
     )
+
+
+def _joined(union: Union, suite_for: Callable[[Threat], Suite]) -> Suite:
+    """Every part's stages, named as in "l1:margin". The first of each come first, since they break most for least."""
+    suites, names = [suite_for(part) for part in union.parts], _apart([part.name for part in union.parts])
+    by_part = [
+        [replace(stage, name=f"{name}:{stage.name}", part=index) for stage in each.stages]
+        for index, (name, each) in enumerate(zip(names, suites, strict=True))
+    ]
+    stages = tuple(stage for turn in zip_longest(*by_part) for stage in turn if stage)
+    notes = tuple(dict.fromkeys(note for each in suites for note in each.notes))
+    check = suites[0].check and replace(_MARGIN, attack=_margins_of_each_part)
+    return Suite(stages, notes, max(each.gradient_samples for each in suites), check)
+
+
+def _margins_of_each_part(search: Search) -> None:
+    for part in search.threat.parts:
+        search.threat = part
+        margin.search_margins(search)
+
+
+def _positions(effort: patches.Effort) -> Stage:
+    budget = {"scouts": effort.scouts**2, "rounds": [list(each) for each in effort.rounds]}
+    return Stage("positions", partial(patches.search_positions, effort=effort), budget)
+
+
+def _patch_rs(queries: int) -> Stage:
+    return Stage("patch-rs", partial(patches.search_patch_randomly, queries=queries), {"queries": queries}, False)
+
+
+def _grid(grid: tuple[int, int, int], rounds: int) -> Stage:
+    budget = {"queries": math.prod(grid) + rounds * poses.DRAWS}
+    return Stage("grid", partial(poses.search_poses, grid=grid, rounds=rounds), budget, uses_gradients=False)
 
 
 def _cells(thresholds: Tensor | None, rounds: int) -> Stage:
@@ -155,12 +220,13 @@ def _own(attack: Attack) -> Stage:
 
 def _named_apart(stages: Sequence[Stage]) -> tuple[Stage, ...]:
     """A result knows a stage by its name, and "clean" stands for an example that was wrong already."""
-    seen, renamed = ["clean"], []
-    for stage in stages:
-        repeats = seen.count(stage.name)
-        seen.append(stage.name)
-        renamed.append(replace(stage, name=f"{stage.name}-{repeats + 1}") if repeats else stage)
-    return tuple(renamed)
+    _, *names = _apart(["clean", *(stage.name for stage in stages)])
+    return tuple(replace(stage, name=name) for stage, name in zip(stages, names, strict=True))
+
+
+def _apart(names: Sequence[str]) -> list[str]:
+    counts = [names[: index + 1].count(name) for index, name in enumerate(names)]
+    return [name if count == 1 else f"{name}-{count}" for name, count in zip(names, counts, strict=True)]
 
 
 def _autoattack(threat: Threat, n_classes: int, random_model: bool) -> list[Stage]:

@@ -46,7 +46,8 @@ Model = Annotated[
 Weights = Annotated[Path | None, _option("--weights", "FILE", "A checkpoint to load. It cannot run code.")]
 Norm = Annotated[str | None, _option("--norm", "NORM", "linf (the default), l2, l1, or any lp such as l3.")]
 Threat = Annotated[
-    list[str] | None, _option("--threat", "THREAT", "Such as linf:8/255, or file.py:Class for your own. Repeatable.")
+    list[str] | None,
+    _option("--threat", "THREAT", "Such as linf:8/255, patch:5, spatial:30,3 or file.py:Class. Several make a union."),
 ]
 Eps = Annotated[str | None, _option("--eps", "RADIUS", "The radius, such as 8/255 or 0.5.")]
 Epochs = Annotated[int | None, _option("--epochs", "N", "Passes over the training data.")]

@@ -32,7 +32,8 @@ class ThreatConfig(Settings):
         norm: `linf`, `l2`, `l1` or another ℓp norm, such as `l3`. Without it or a `spec`, the norm is `linf`.
         eps: The radius, such as 8/255. A named data set has a usual one.
         bounds: The range that perturbed inputs stay in: that of the data, none, or `[low, high]`.
-        spec: The threat as `--threat` takes it, or a list of them.
+        spec: The threat as `--threat` takes it, or a list of them, which makes a union.
+        train_on: For such a union, whether to train on its `worst` part, as by default, or on one at `random`.
         record: The threat instance that a Python call gave, as the run stored it.
     """
 
@@ -40,6 +41,7 @@ class ThreatConfig(Settings):
     eps: Number | None = Field(default=None, ge=0)
     bounds: Literal["data", "none"] | tuple[Any, Any] = "data"
     spec: tuple[str, ...] | None = None
+    train_on: Literal["worst", "random"] | None = None
     record: dict[str, Any] | None = None
 
     @field_validator("bounds", mode="before")
@@ -86,29 +88,30 @@ class ThreatConfig(Settings):
         return threat.with_eps(eps)
 
     def _from_spec(self, data: "Data", named: Sequence[str]) -> "Threat":
-        from ironmargin.threats import parse_threat
+        from ironmargin.threats import Union, parse_threat
 
         if not named and (files := [text for text in self.spec or () if names_code(text)]):
             raise InputError(
                 f"The threat {files[0]} is your own code, which a configuration or a run never makes us load. If you "
                 f"trust that file, name it with --threat {files[0]} (threat= in Python), or choose another threat."
             )
-        parts = []
-        for text in named or self.spec or ():
-            # A recorded spec takes another size from --eps. Two sizes in one command are refused.
-            resized = self.eps is not None and not named and ":" in text
-            part = parse_threat(text, eps=None if resized else self.eps, bounds=self._bounds(data), scale=data.scale)
-            parts.append(part.with_eps(self.eps or 0) if resized else part)
-        if len(parts) > 1:
-            raise InputError("Give one --threat.")
-        return parts[0]
+        texts = named or self.spec or ()
+        # A recorded spec takes another size from --eps. Two sizes in one command are refused.
+        resized = self.eps is not None and not named and all(":" in text for text in texts)
+        eps = None if resized else self.eps
+        parts = [parse_threat(text, eps=eps, bounds=self._bounds(data), scale=data.scale) for text in texts]
+        threat = parts[0] if len(parts) == 1 else Union(*parts, train_on=self.train_on or "worst")
+        return threat.with_eps(self.eps or 0) if resized else threat
 
     def _from_record(self, data: "Data") -> "Threat":
-        from ironmargin.threats import threat_from_dict
+        from ironmargin.threats import Union, threat_from_dict
 
         bounds = {} if self.bounds == "data" else {"bounds": self._bounds(data)}
         try:
             threat = threat_from_dict({**(self.record or {}), **bounds})
+            if isinstance(threat, Union):
+                parts = (threat_from_dict(part.to_dict() | bounds) for part in threat.parts)
+                threat = Union(*parts, train_on=threat.train_on)
         except (KeyError, TypeError) as error:
             raise InputError("threat.record is not as a run wrote it. Remove it, and give --threat.") from error
         return threat if self.eps is None else threat.with_eps(self.eps)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ironmargin.attacks import gradients
 from ironmargin.evaluation.schedule import schedule
-from ironmargin.evaluation.setup import Setup
+from ironmargin.evaluation.setup import Setup, climbed_part
 from ironmargin.evaluation.verdicts import Progress, Verdicts
 from ironmargin.runs.runner import Chunk, Runner, Work
 from ironmargin.runtime.batch import Batch
@@ -23,7 +23,8 @@ class Attacker:
         self.runner, self.threat = runner, setup.request.threat
         self.meter, self.target, self.verifier = setup.meter, setup.target, setup.verifier
         self.steps = schedule(setup.suite, self.threat.eps, setup.request.radii)
-        self._checks_gradients = setup.uses_gradients and self.threat.eps > 0
+        self._smooth = climbed_part(self.threat)
+        self._checks_gradients = setup.uses_gradients and self._smooth.eps > 0
         # A surrogate's gradient is expected to differ from finite differences, and noise would drown them.
         self._compares_gradients = (
             self._checks_gradients and setup.request.surrogate is None and not setup.probe.is_random
@@ -61,11 +62,11 @@ class Attacker:
             predicted, error = self.verifier.answer(batch)
             faults, correct = torch.full_like(batch.y, gradients.SOUND), predicted == batch.y
             if self._checks_gradients and correct.any():
-                faults[correct] = gradients.gradient_faults(self.verifier, batch[correct], self.threat)
+                faults[correct] = gradients.gradient_faults(self.verifier, batch[correct], self._smooth)
             return predicted, error, faults
 
         def compare(batch: Batch, generator: torch.Generator) -> list[Tensor]:
-            return [gradients.is_incomplete(self.verifier, batch, self.threat, generator)]
+            return [gradients.is_incomplete(self.verifier, batch, self._smooth, generator)]
 
         predicted, error, faults = self._shared(classify, batch, torch.arange(len(batch)), costs, chunk.start)
         sound = ((predicted == batch.y.cpu()) & (faults == gradients.SOUND)).nonzero().squeeze(1)
@@ -80,7 +81,7 @@ class Attacker:
 
     def _attack(self, chunk: Chunk, progress: Progress, rows: Tensor, number: int) -> None:
         step, verdicts = self.steps[number], progress.verdicts
-        threat = self.threat.with_eps(step.radius)
+        threat = step.stage.within(self.threat.with_eps(step.radius))
 
         def work(batch: Batch, generator: torch.Generator) -> tuple[Tensor, ...]:
             search = step.stage.search(self.target, batch.x, batch.y, threat, generator, batch.extras)

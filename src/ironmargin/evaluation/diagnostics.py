@@ -1,5 +1,6 @@
 """Reasons not to trust a figure, each with a code and in plain words."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -17,6 +18,8 @@ from ironmargin.threats import Threat
 FEWEST_FOR_SHARES = 20  # with fewer examples, an uneven share of classes is likely to be luck
 GRADIENT_FREE_SHARE = 0.002  # AutoAttack's threshold
 MISSED_SHARE = 0.01  # of the examples, above which a first search's misses are a pattern
+# A patch's gradients see only the positions that they try, so a search without them may well find a few more.
+_GRADIENT_FREE = {"square": ("Square", GRADIENT_FREE_SHARE), "patch-rs": ("Patch-RS", 2 * MISSED_SHARE)}
 
 
 def diagnose(verdicts: Verdicts, setup: Setup) -> Iterator[Diagnostic]:
@@ -76,9 +79,11 @@ def _is_a_pattern(count: int, verdicts: Verdicts, share: float = MISSED_SHARE) -
 
 
 def _on_searches(verdicts: Verdicts, suite: Suite, protocol: str, threat: Threat) -> Iterator[Diagnostic]:
-    broken = {
-        stage.name: int((verdicts.stage == index).sum()) for index, stage in enumerate(suite.stages) if not stage.is_own
-    }
+    broken: Counter[str] = Counter()
+    for index, stage in enumerate(suite.stages):
+        # What a search finds is telling only if another had looked at the same set before it.
+        if not stage.is_own and any(other.part == stage.part for other in suite.stages[:index]):
+            broken[stage.kind] += int((verdicts.stage == index).sum())
     longer = "--protocol autoattack" if protocol == "fast" and threat.p in (1, 2, torch.inf) else "a longer search"
     for index, stage in enumerate(suite.stages):
         if count := int(((verdicts.rejected == index) & verdicts.robust).sum()):
@@ -87,31 +92,34 @@ def _on_searches(verdicts: Verdicts, suite: Suite, protocol: str, threat: Threat
                 f"For {counted(count, 'example')}, the attack {stage.name} gave an input outside the threat, or one "
                 f"that is not finite. Those inputs were ignored and the examples count as robust, {TOO_HIGH}.",
             )
-    if list(broken) == ["random"] and len(suite.stages) == 1:
-        yield Diagnostic(
-            "random-search-only",
-            f"{type(threat).__name__} has no projection, so it was searched by {suite.budget['random']['queries']:,} "
-            f"random draws alone. They miss what is rare, {TOO_HIGH} unless the threat has few points.",
-        )
+        is_alone = sum(other.part in (stage.part, None) for other in suite.stages) == 1
+        if stage.kind == "random" and is_alone and not stage.is_own:
+            yield Diagnostic(
+                "random-search-only",
+                f"{type(stage.within(threat)).__name__} has no projection, so it was searched by "
+                f"{stage.budget['queries']:,} random draws alone. They miss what is rare, {TOO_HIGH} unless the threat "
+                "has few points.",
+            )
     if _is_a_pattern(count := _missed(verdicts), verdicts):
         yield Diagnostic(
             "protocol-missed",
             f"The fast protocol's margin attack breaks {count:,} examples that count as robust here, so this figure "
             "is too high. It considers every class, and looks past flat spots. Run --protocol fast.",
         )
-    by_boundaries = broken.get("fab-t", 0) if protocol == "fast" else 0
+    by_boundaries = broken["fab-t"] if protocol == "fast" else 0
     if _is_a_pattern(count := int(verdicts.misled.sum()) + by_boundaries, verdicts):
         yield Diagnostic(
             "local-optima",
             f"Following the gradient missed {count:,} examples that a wider search then broke. The model has flat "
             f"spots or many local optima: {longer}, or an attack made for this model, may break more.",
         )
-    if len(broken) > 1 and _is_a_pattern(count := broken.get("square", 0), verdicts, GRADIENT_FREE_SHARE):
-        yield Diagnostic(
-            "masked-gradient",
-            f"The gradient-free attack (Square) broke {count:,} examples that the gradient attacks missed. That is a "
-            f"sign of masked gradients: {longer}, or an attack made for this model, may break more.",
-        )
+    for kind, (name, share) in _GRADIENT_FREE.items():
+        if _is_a_pattern(count := broken[kind], verdicts, share):
+            yield Diagnostic(
+                "masked-gradient",
+                f"The gradient-free attack ({name}) broke {count:,} examples that the gradient attacks missed. That is "
+                f"a sign of masked gradients: {longer}, or an attack made for this model, may break more.",
+            )
 
 
 def _on_accuracy(verdicts: Verdicts, n_classes: int) -> Iterator[Diagnostic]:

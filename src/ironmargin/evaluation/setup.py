@@ -65,14 +65,17 @@ def set_up(request: Request, model: Model, meter: Meter, runner: Runner) -> Setu
     """`meter` is the borrowed `model`."""
     threat, protocol, first = request.threat, request.protocol, runner.first_examples()
     threat.check(first.x)
-    wants_gradients = protocol != "none" and threat.can_project
+    wants_gradients = protocol != "none" and climbed_part(threat).can_project
     verifier, thresholds = Verifier(meter, request.batch_size or EXAMPLES), thresholds_of(model)
-    knows_trees = thresholds is not None and is_lp(threat)  # a surrogate could then only mislead
+    knows_trees = thresholds is not None and all(map(is_lp, threat.parts))  # a surrogate could then only mislead
     is_guided = request.surrogate is not None and not (knows_trees and protocol in ("fast", "pgd40"))
     uses_gradients = wants_gradients and (is_guided or not is_black_box(model))
     with seeded(runner.device, runner.seed) as generator:
-        _check_membership(threat, first, generator)
-        probe = runner.world.broadcast(probe_model(verifier, first, threat, uses_gradients=uses_gradients))
+        for part in threat.parts:
+            _check_membership(part, first, generator)
+        probe = runner.world.broadcast(
+            probe_model(verifier, first, climbed_part(threat), uses_gradients=uses_gradients)
+        )
         if wants_gradients and not uses_gradients:
             chosen = black_box_suite(protocol, threat, first.x, thresholds)
         elif protocol == "reference":
@@ -92,6 +95,11 @@ def set_up(request: Request, model: Model, meter: Meter, runner: Runner) -> Setu
     verifier.batch_size, verifier.passes = target.batch_size, chosen.gradient_samples
     is_blind = wants_gradients and not uses_gradients and not knows_trees
     return Setup(request, probe, chosen.followed_by(request.attacks), meter, target, verifier, uses_gradients, is_blind)
+
+
+def climbed_part(threat: Threat) -> Threat:
+    """The threat or, of a union, the first part that gradient attacks can search. Gradients are checked within it."""
+    return next((part for part in threat.parts if part.can_project), threat)
 
 
 def _check_membership(threat: Threat, batch: Batch, generator: torch.Generator) -> None:

@@ -11,7 +11,10 @@ from ironmargin.runtime import user_code
 from ironmargin.settings import parse_number
 from ironmargin.threats.base import Threat
 from ironmargin.threats.lp import L1, L2, Linf, Lp
+from ironmargin.threats.patch import Patch
+from ironmargin.threats.spatial import Spatial
 from ironmargin.threats.stored import StoredThreat
+from ironmargin.threats.union import Union
 
 __all__ = [
     "L1",
@@ -19,7 +22,10 @@ __all__ = [
     "THREATS",
     "Linf",
     "Lp",
+    "Patch",
+    "Spatial",
     "Threat",
+    "Union",
     "make_threat",
     "norm_order",
     "parse_threat",
@@ -27,7 +33,7 @@ __all__ = [
 ]
 
 # By `Threat.name`. `--threat NAME:A,B` gives the class its positional arguments. Any other ℓp norm is an `Lp`.
-THREATS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "l1": L1}
+THREATS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "l1": L1, "patch": Patch, "spatial": Spatial}
 
 _NORM = re.compile(r"l?(inf|\d[\d.e+]*)", re.IGNORECASE)
 
@@ -63,7 +69,8 @@ def parse_threat(text: str, *, eps: float | None = None, bounds: Any = (0.0, 1.0
     if name not in THREATS and not _NORM.fullmatch(name):
         raise unknown_name("threat", name, [*THREATS, "any lp such as l3", "file.py:Class"])
     if bool(rest) == (eps is not None):
-        raise InputError(f"Give the threat's size once: either as in --threat {name}:0.1, or with --eps.")
+        size = {"patch": "5", "spatial": "30,3"}.get(name, "0.1")
+        raise InputError(f"Give the threat's size once: either as in --threat {name}:{size}, or with --eps.")
     numbers = [parse_number(part) for part in rest.split(",")] if eps is None else [eps]
     try:
         if name in THREATS:
@@ -92,6 +99,8 @@ def _own_threat(spec: str, eps: float | None, of_the_data: dict[str, Any]) -> Th
 def threat_from_dict(record: Mapping[str, Any]) -> Threat:
     """The inverse of `Threat.to_dict`. A user's threat comes back as a `StoredThreat`, without its code."""
     name, shared = record["norm"], {"bounds": record["bounds"], "scale": record["scale"]}
+    if name == "union" and "parts" in record.get("fields", ()):
+        return Union(*map(threat_from_dict, record["fields"]["parts"]), train_on=record["fields"]["train_on"])
     if "code" in record or not (name in THREATS or _NORM.fullmatch(name)):
         return StoredThreat(record["eps"], **shared, record=record)
     if "fields" in record:

@@ -32,6 +32,19 @@ def rows(x: Tensor) -> Tensor:
     return x.reshape(len(x), math.prod(x.shape[1:]))
 
 
+def uniform(x: Tensor, shape: Sequence[int], generator: torch.Generator | None) -> Tensor:
+    """Numbers in [0, 1) on x's device, wherever the generator is."""
+    return torch.rand(*shape, generator=generator, device=generator.device if generator else x.device).to(x.device)
+
+
+def require_images(threat: "Threat", x: Tensor) -> None:
+    if isinstance(x, Tensor) and x.ndim != 4:
+        raise InputError(
+            f"The threat {threat} is for images of shape [batch, channels, height, width], and these inputs have the "
+            f"shape {list(x.shape)}. Add a channel to grey images with x[:, None]. For other inputs, use an ℓp ball."
+        )
+
+
 def _nested(values: Any, missing: float = math.nan) -> Any:
     """Numbers, fractions, arrays and tensors as nested tuples of floats, which compare and hash."""
     values = values.tolist() if hasattr(values, "tolist") else values
@@ -124,6 +137,11 @@ class Threat(ABC):
     @property
     def can_project(self) -> bool:
         return self._defines("project")
+
+    @property
+    def parts(self) -> tuple["Threat", ...]:
+        """The threats that are searched one by one: those of a `Union`, and otherwise this one alone."""
+        return (self,)
 
     def searches(self) -> Sequence[str | Callable[..., Tensor]]:
         """What the `fast` protocol runs, in order: names of our searches, or functions (model, x, y, threat) → x′."""

@@ -8,12 +8,16 @@ from ironmargin.config.objective import title_of
 from ironmargin.formatting import counted
 from ironmargin.runtime.devices import describe_hardware
 from ironmargin.runtime.world import World
+from ironmargin.threats import Union
 from ironmargin.workflows.plan import Plan
 
 
 def banner(plan: Plan, path: Path, world: World, changes: Mapping[str, Any], *, bfloat16: bool) -> str:
     data, objective, training = plan.data, plan.objective, plan.config.training
-    steps = counted(objective.attack_steps, f"{objective.attack_rule} step" if plan.threat.can_project else "draw")
+    kinds = dict.fromkeys(f"{objective.attack_rule} step" if part.can_project else "draw" for part in plan.threat.parts)
+    steps = " or ".join(counted(objective.attack_steps, kind) for kind in kinds)
+    if isinstance(plan.threat, Union):
+        steps += " under each part" if plan.threat.train_on == "worst" else " under one part at random"
     attack = f"{steps}, attack_maximises={objective.attack_maximises}"
     epochs = counted(training.epochs or 0, "epoch")
     rates = f"{training.optimizer} at {training.lr:g}"

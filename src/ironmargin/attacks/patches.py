@@ -1,0 +1,197 @@
+"""Searching a patch's position along with its contents: many positions briefly, and the best of them at length."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ironmargin.attacks.classes import classes_within_reach
+from ironmargin.attacks.scores import Score, lead, targeted_lead
+from ironmargin.attacks.search import Search
+from ironmargin.attacks.target import Reading, pick
+from ironmargin.threats.base import rows, uniform
+from ironmargin.threats.patch import Patch
+
+MOMENTUM = 0.5
+
+
+class Effort(NamedTuple):
+    """`scouts` positions along each axis get a first look. Then each round keeps so many runs for so many steps."""
+
+    scouts: int
+    rounds: tuple[tuple[int, int], ...]
+
+
+FULL = Effort(scouts=8, rounds=((24, 4), (8, 12), (2, 40)))
+BRIEF = Effort(scouts=3, rounds=((4, 4), (1, 12)))
+
+
+@dataclass
+class Runs:
+    """Patches under way, a row for each. `value` is the lead of `target_class` with these contents at this position."""
+
+    owner: Tensor
+    target_class: Tensor
+    position: Tensor
+    contents: Tensor  # [R, channels, pixels of the square]
+    value: Tensor
+
+    def __len__(self) -> int:
+        return len(self.owner)
+
+    def __getitem__(self, chosen: Tensor | slice) -> Self:
+        return type(self)(*(each[chosen] for each in vars(self).values()))
+
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+
+    def best(self, count: int) -> Self:
+        """Each example's `count` runs of highest value, the first of every example first."""
+        order = self.value.argsort(descending=True, stable=True)
+        order = order[self.owner[order].argsort(stable=True)]
+        owner = self.owner[order]
+        rank = torch.arange(len(order), device=owner.device) - torch.searchsorted(owner, owner)
+        return self[order[rank.argsort(stable=True)][: int((rank < count).sum())]]
+
+
+class Canvas:
+    """Puts the runs' patches on their examples, and asks the model."""
+
+    def __init__(self, search: Search) -> None:
+        assert isinstance(search.threat, Patch)
+        self.search, self.threat, x = search, search.threat, search.x
+        self.window, self.places = self.threat.window(x), self.threat.places(x)
+        pixels = torch.arange(x[0, 0].numel(), device=x.device).view(x.shape[2:])
+        self._square = pixels[: self.window[0], : self.window[1]].flatten()
+        self._corners = pixels[: self.places[0], : self.places[1]].flatten()
+        self.low, self.high = self.threat.extent(x)
+
+    def _pixels(self, position: Tensor) -> Tensor:
+        return (self._corners[position, None] + self._square)[:, None].expand(-1, self.search.x.shape[1], -1)
+
+    def cut(self, images: Tensor, position: Tensor) -> Tensor:
+        """What each of the images has under the square at its position."""
+        return images.flatten(2).gather(2, self._pixels(position))
+
+    def extent(self, runs: Runs) -> tuple[Tensor, Tensor]:
+        return self.cut(self.low[runs.owner], runs.position), self.cut(self.high[runs.owner], runs.position)
+
+    def standing(self, runs: Runs) -> Tensor:
+        return self.search.error[runs.owner] < 1
+
+    def read(self, runs: Runs, contents: Tensor, score: Score, *, gradient: bool) -> Reading:
+        """The score with these contents in the runs' positions. A patch that fools the model is kept."""
+        search, x = self.search, self.search.x[runs.owner]
+        points = x.flatten(2).scatter_(2, self._pixels(runs.position), contents).view(x.shape)
+        y, extras = search.y[runs.owner], pick(search.extras, runs.owner)
+        reading = search.target.read(points, y, runs.target_class, score, gradient=gradient, extras=extras)
+        if reading.suspect.any():
+            search.offer(runs.owner[reading.suspect], points[reading.suspect])
+        return reading._replace(value=reading.value.to(x.dtype).nan_to_num(-math.inf))
+
+    def shifted(self, position: Tensor, down: Tensor | int, right: Tensor | int) -> Tensor:
+        """The positions so many pixels away, as far as the image goes."""
+        height, width = self.places
+        return (position // width + down).clamp(0, height - 1) * width + (position % width + right).clamp(0, width - 1)
+
+
+def search_positions(search: Search, *, effort: Effort) -> None:
+    """The linearised model's best patch for each class, which is exact for a linear one, then successive halving."""
+    canvas = Canvas(search)
+    first, scouts = _starts(canvas, effort.scouts)
+    runs = _climb(canvas, first, steps=0)
+    runs = Runs.joined([_climb(canvas, runs.best(2), steps=4), _climb(canvas, scouts, steps=1)])
+    for count, steps in effort.rounds:
+        runs = _climb(canvas, runs.best(count), steps=steps)
+
+
+def _starts(canvas: Canvas, count: int) -> tuple[Runs, Runs]:
+    """By the gradients at x: each class's best position, and the best class for each position of a grid."""
+    search, threat, x = canvas.search, canvas.threat, canvas.search.x
+    lines = (torch.linspace(0, size - 1, min(count, size), device=x.device).round().long() for size in canvas.places)
+    grid = (next(lines)[:, None] * canvas.places[1] + next(lines)).flatten()
+    classes, within_reach = classes_within_reach(search, search.logits())
+    first, scouts = [], []
+    for target_class, wanted in zip(classes.T, within_reach.T, strict=True):
+        if not len(owner := wanted.nonzero()[:, 0]):
+            continue
+        images, target_class, extras = x[owner], target_class[owner], pick(search.extras, owner)
+        value, _, grad = search.target.read(
+            images, search.y[owner], target_class, targeted_lead, gradient=True, extras=extras
+        )
+        assert grad is not None
+        contents = threat.furthest_along(images, grad)
+        promised = value.to(x.dtype)[:, None] + threat.sums(grad * (contents - images))
+        best, *here = (
+            Runs(owner, target_class, place, canvas.cut(contents, place), promised.gather(1, place[:, None])[:, 0])
+            for place in (promised.argmax(1), *grid[:, None].expand(-1, len(owner)))
+        )
+        first.append(best)
+        scouts = [Runs.joined(pair).best(1) for pair in map(list, zip(scouts, here, strict=True))] if scouts else here
+    return Runs.joined(first), Runs.joined(scouts)
+
+
+def _climb(canvas: Canvas, runs: Runs, *, steps: int) -> Runs:
+    """Sign steps with momentum and cosine decay. Gives the runs of examples that still stand, each at its best."""
+    done, size = [runs[:0]], 2 * canvas.search.target.batch_size
+    while len(runs := runs[canvas.standing(runs)]):
+        block, runs = runs[:size], runs[size:]
+        block.value = torch.full_like(block.value, -math.inf)
+        contents, momentum, (low, high) = block.contents, torch.zeros_like(block.contents), canvas.extent(block)
+        for step in range(steps + 1):
+            value, _, grad = canvas.read(block, contents, targeted_lead, gradient=step < steps)
+            block.contents = torch.where((value > block.value)[:, None, None], contents, block.contents)
+            block.value = block.value.maximum(value)
+            if grad is None:
+                break
+            grad = canvas.cut(grad, block.position)
+            momentum = MOMENTUM * momentum + grad / rows(grad).abs().sum(1).clamp_min(1e-30)[:, None, None]
+            share = (1 + math.cos(math.pi * step / steps)) / 2
+            contents = (contents + share * (high - low) * momentum.sign()).clamp(low, high)
+            kept = canvas.standing(block)
+            block, (contents, momentum, low, high) = block[kept], pick((contents, momentum, low, high), kept)
+            if not len(block):
+                break
+        done.append(block)
+    return Runs.joined(done)
+
+
+def search_patch_randomly(search: Search, *, queries: int) -> None:
+    """Random search after Patch-RS (Croce et al. 2022): repaint a shrinking square of the patch, or move the patch."""
+    canvas, x, generator = Canvas(search), search.x, search.generator
+    (height, width), channels = canvas.window, x.shape[1]
+    owner = (search.error < 1).nonzero()[:, 0]
+    blank = x.new_zeros(len(owner), channels, height * width)
+    runs = Runs(owner, search.y[owner], torch.zeros_like(owner), blank, x.new_full((len(owner),), -math.inf))
+
+    def below(count: int, *shape: int) -> Tensor:
+        return (uniform(x, (len(runs), *shape), generator) * count).long().clamp_max(count - 1)
+
+    for query in range(queries):
+        if not len(runs := runs[canvas.standing(runs)]):
+            return
+        left, tried = 1 - query / queries, runs[:]
+        if query < queries // 5:  # plain colours, all over the image
+            tried.position, side = below(math.prod(canvas.places)), max(height, width)
+        elif query % 4 == 0:
+            most = max(round(left**3 * max(canvas.places) / 2), 1)
+            tried.position, side = canvas.shifted(runs.position, *(below(2 * most + 1, 2) - most).T), 0
+        else:
+            side = math.ceil(left**2 * max(height, width) * 0.6)
+        down = torch.arange(height, device=x.device)[:, None] - below(max(height - side, 0) + 1, 1, 1)
+        right = torch.arange(width, device=x.device) - below(max(width - side, 0) + 1, 1, 1)
+        painted = ((down >= 0) & (down < side) & (right >= 0) & (right < side)).flatten(1)[:, None]
+        low, high = canvas.extent(tried)
+        colour = torch.where(below(2, channels, 1) == 1, high, low)
+        # Where that colour is there already, the query would be wasted, so take the opposite one.
+        is_same = rows((colour == runs.contents) | ~painted).all(1) & (tried.position == runs.position)
+        colour = torch.where(is_same[:, None, None], low + high - colour, colour)
+        contents = torch.where(painted, colour, runs.contents).clamp(low, high)
+        value = canvas.read(tried, contents, lead, gradient=False).value
+        better = value >= runs.value
+        runs.position = torch.where(better, tried.position, runs.position)
+        runs.contents = torch.where(better[:, None, None], contents, runs.contents)
+        runs.value = runs.value.maximum(value)
