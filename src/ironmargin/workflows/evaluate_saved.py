@@ -15,6 +15,7 @@ from ironmargin.models.kinds.onnx import OnnxModel
 from ironmargin.reporting.run_page import evaluation_page
 from ironmargin.runs.files import write_text
 from ironmargin.runs.journal import Journal
+from ironmargin.runs.results import EvaluationRecord
 from ironmargin.runtime import user_code
 from ironmargin.runtime.console import say
 from ironmargin.runtime.fingerprints import as_json, digest, weights_digest
@@ -72,7 +73,7 @@ def evaluate_saved(
     if not world.is_writer:
         return None
     if out is not None:
-        write_text(out / "report.html", evaluation_page(result, out))
+        write_text(out / "report.html", evaluation_page(EvaluationRecord(result), out))
     return result, out
 
 
