@@ -69,8 +69,7 @@ def test_each_form_gives_the_clean_result(form, tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace("980", ""), "row 4, column 'income': the value is missing"),
-        ("Title\n\n" + CLEAN.replace("980", "N/A"), "row 6, column 'income': the value is missing"),
+        ("Title\n\n" + CLEAN.replace("980", "high"), "row 6, column 'income': 'high' is not a number"),
         (CLEAN.replace("980", "#DIV/0!"), "row 4, column 'income': '#DIV/0!' is not a number"),
         (CLEAN.replace("980", "inf"), "'inf' is not a number"),
         (CLEAN.replace("980", "9_80"), "'9_80' is not a number"),

@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,7 +14,8 @@ from ironmargin.data.limits import MAX_IMAGE_SIZE
 from ironmargin.settings import Number, Settings
 
 PYTHON_DATA = "python"  # the source that a run records for data given in Python
-OF_ONE_FILE = ("encoding", "decimal", "layout", "header")  # how a file is written, which says nothing of other files
+OF_ONE_FILE = ("encoding", "decimal", "layout", "header", "fill_missing")  # these say nothing of other files
+KINDS = ("number", "whole", "category")
 
 Side = Annotated[int, Field(ge=1, le=2 * MAX_IMAGE_SIZE)]
 
@@ -37,6 +39,8 @@ class DataConfig(Settings):
         layout: The order of an array's axes. Unset, this is read from its shape.
         drop: Columns of a table to leave out, such as an ID.
         immutable: Columns of a table that the attacker cannot change.
+        kinds: Corrections to how columns are read, each as `COLUMN=number`, `COLUMN=whole` or `COLUMN=category`.
+        fill_missing: Whether a trained model gets the median for a missing number of which it cannot be told.
         header: Whether a table's first row names its columns.
         encoding: A table's text encoding, if the one that is shown is wrong.
         decimal: A table's decimal mark. Unset, this is read from the cells.
@@ -59,6 +63,8 @@ class DataConfig(Settings):
 
     drop: tuple[str, ...] = ()
     immutable: tuple[str, ...] = ()
+    kinds: tuple[str, ...] = ()
+    fill_missing: bool | None = None
     header: bool | None = None
     encoding: str | None = None
     decimal: Literal["point", "comma"] | None = None
@@ -75,6 +81,18 @@ class DataConfig(Settings):
         if isinstance(value, str | int | os.PathLike):
             value = _class_names(str(value)) if field.field_name == "classes" else [value]
         return tuple(str(name).strip() for name in value) if isinstance(value, list | tuple) else value
+
+    @field_validator("kinds", mode="before")
+    @classmethod
+    def _as_kinds(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            value = [f"{column}={kind}" for column, kind in value.items()]
+        entries = [value] if isinstance(value, str) else value
+        for entry in entries if isinstance(entries, list | tuple) else ():
+            column, _, kind = str(entry).rpartition("=")
+            if not column or kind not in KINDS:
+                raise ValueError(f"{entry!r} must be COLUMN=KIND, where KIND is one of {', '.join(KINDS)}")
+        return entries
 
     @field_validator("resize", mode="before")
     @classmethod

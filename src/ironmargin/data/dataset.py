@@ -3,11 +3,12 @@
 import hashlib
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,12 +20,12 @@ from ironmargin.data.labels import find_classes, listed
 from ironmargin.data.preprocessing import Plan, make_plan
 from ironmargin.data.sampling import stratified
 from ironmargin.data.schema import Schema
-from ironmargin.data.source import Array, Encoded, Part, Request, Source
+from ironmargin.data.source import Encoded, Part, Request, Source
 from ironmargin.data.split import Origins, Split
 from ironmargin.data.storage import hold, on_disk
 from ironmargin.data.summary import count_repeats, moments
-from ironmargin.data.tables.reach import describe_reach
-from ironmargin.data.tables.survey import survey
+from ironmargin.data.tables.reach import describe_table
+from ironmargin.data.tables.rows import Rows
 from ironmargin.errors import InputError
 
 _SMALLEST_CROPPED = {"colour": 24, "grey": 64}  # smaller grey images are centred symbols, which a shift only harms
@@ -44,20 +45,20 @@ class Data:
         self._classes = find_classes(source, request)
         for part in self._parts.values():
             self._classes.encode(part)
+        self.scale: Tensor | None = None
+        self.schema: Schema | None = None
+        of_table: dict[str, Any] = {}
+        if source.columns is not None:
+            self.schema, of_table, self.scale = describe_table(source, self._tables, self._training_rows(), request)
         order = ("train", "all", "test") if request.for_training else ("test", "all", "train")
-        self._plan = make_plan(source, next(self._parts[name] for name in order if name in self._parts), request)
+        lead = next(self._parts[name] for name in order if name in self._parts)
+        self._plan = make_plan(source, lead, request, self.schema)
 
         self.kind, self.input_shape, self.class_names = self._plan.kind, self._plan.shape, self._classes.names
         self.bounds = (0.0, 1.0) if self.kind == "image" else None
-        self.preprocessing: dict[str, Any] = self._plan.record() | {"classes": self.class_names}
+        self.preprocessing: dict[str, Any] = self._plan.record() | {"classes": self.class_names} | of_table
         if source.from_label_files:
             self.preprocessing["label_files"] = True
-        self.scale: Tensor | None = None
-        self.schema: Schema | None = None
-        if self.kind == "table":
-            reach, self.scale = describe_reach(source, request, lambda: self.train if self.has_train else self.test)
-            self.preprocessing |= reach
-            self.schema = self._survey()
         if request.for_training and self.has_train:
             self._describe_training()
 
@@ -136,6 +137,9 @@ class Data:
     def statistics(self) -> tuple[list, list]:
         """The training inputs' mean and standard deviation for each channel or feature; 1 where it would be 0."""
         mean, deviation = moments(self.train, per_channel=self.kind == "image" or len(self.input_shape) == 1)
+        for column in self.schema or ():
+            # Standardising would blow up a rare category or flag.
+            deviation[column.start if column.kind == "category" else column.stop : column.stop + column.has_missing] = 1
         return mean.tolist(), deviation.masked_fill(deviation == 0, 1).tolist()
 
     def usual_radius(self, norm: str) -> float | None:
@@ -189,13 +193,18 @@ class Data:
             "more accurate and more robust than it is. Remove the duplicates."
         )
 
-    def _survey(self) -> Schema:
-        order = sorted(self._parts, key=lambda name: name != "train")
-        values = [cast(Array, self._parts[name].examples).whole() for name in order]
-        training = self._seeded_rows[0] if "all" in self._parts else slice(len(values[0]))
-        schema = survey(self.preprocessing["columns"], np.concatenate(values), training, {}, {})
-        immutable = set(self.preprocessing["immutable"])
-        return Schema(tuple(replace(column, immutable=not immutable.isdisjoint(column.sources)) for column in schema))
+    def count_missing(self) -> Counter[str]:
+        """The missing cells in each column of a table, over all its splits."""
+        return sum((Counter(rows.count_missing()) for rows in self._tables), Counter())
+
+    @property
+    def _tables(self) -> list[Rows]:
+        """The one with the training rows comes first, or else the test split."""
+        parts = (self._parts.get(name) for name in ("train", "all", "test", "validation"))
+        return [part.examples for part in parts if part and isinstance(part.examples, Rows)]
+
+    def _training_rows(self) -> np.ndarray | slice:
+        return self._seeded_rows[0] if "all" in self._parts else slice(len(self._tables[0]))
 
     def _settle_roles(self) -> None:
         parts = self._parts
@@ -252,11 +261,14 @@ def open_split(part: Part, labels: np.ndarray, plan: Plan, request: Request, row
         how = [CACHE_VERSION, plan.shape, plan.form and asdict(plan.form), hashlib.sha256(keep.data).hexdigest()]
         if plan.resizing:
             how.append(plan.resizing.record())
+        if plan.schema and not plan.schema.is_plain:
+            how.append(plan.schema.record())
         streamed = on_disk(chunks, shape, plan.dtype, key=digest_of([part.digest(), how]))
         store = streamed if stream else streamed.in_memory()
     else:
         store = hold(chunks, shape, plan.dtype)
-    origins = Origins(torch.from_numpy(rows), part.origin) if part.origin else None
+    cells = part.examples.cells if isinstance(part.examples, Rows) else None
+    origins = Origins(torch.from_numpy(rows), part.origin, cells) if part.origin else None
     return Split(store, torch.from_numpy(labels[rows]), torch.from_numpy(np.cumsum(keep)[rows] - 1), origins)
 
 

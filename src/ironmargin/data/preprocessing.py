@@ -16,7 +16,9 @@ from ironmargin.data.arrays import Form, form_of
 from ironmargin.data.cache import remembered
 from ironmargin.data.images import Shape
 from ironmargin.data.resizing import Resizing
+from ironmargin.data.schema import Schema
 from ironmargin.data.source import CHUNK_BYTES, Array, Encoded, Part, Request, Source
+from ironmargin.data.tables.rows import Rows
 from ironmargin.errors import InputError
 from ironmargin.runtime.console import progress
 
@@ -36,6 +38,7 @@ class Plan:
     form: Form | None = None
     resizes: bool = False
     resizing: Resizing | None = None
+    schema: Schema | None = None  # of a table
 
     @property
     def dtype(self) -> np.dtype:
@@ -54,6 +57,8 @@ class Plan:
         step = max(1, min(512, CHUNK_BYTES // int(np.prod(self.shape))))
         if isinstance(examples, Encoded):
             return self._decode(examples, keep, step)
+        if self.schema and isinstance(examples, Rows):
+            return examples.encode(self.schema, keep)
         return self._convert_array(examples, keep, step)
 
     def _decode(self, examples: Encoded, keep: np.ndarray, step: int) -> Iterator[np.ndarray]:
@@ -82,7 +87,7 @@ class Plan:
 
     def check(self, part: Part, request: Request) -> None:
         """Refuse, or tell the user about, examples that do not have the planned shape."""
-        if self.resizes and self.form is None and self.shape[0] in (1, 3):
+        if self.schema or (self.resizes and self.form is None and self.shape[0] in (1, 3)):
             return
         shapes = _shapes(part, self.form)
         other = {shape: count for shape, count in shapes.items() if shape != self.shape}
@@ -102,11 +107,14 @@ class Plan:
             raise InputError(f"{found}. Nothing is resized unasked: pass --image-size {min(self.shape[1:])}.")
 
 
-def make_plan(source: Source, lead: Part, request: Request) -> Plan:
-    """Follow the recorded preprocessing if there is one, otherwise the examples of `lead`."""
+def make_plan(source: Source, lead: Part, request: Request, schema: Schema | None = None) -> Plan:
+    """Follow the recorded preprocessing if there is one, otherwise the examples of `lead` or a table's `schema`."""
     examples, recorded = lead.examples, request.recorded
     if source.columns is not None:
-        plan = Plan("table", (len(source.columns),), Form())
+        if recorded and recorded["kind"] != "table":
+            raise InputError(f"The model was trained on {recorded['kind']}s, but {source.name} holds tables.")
+        schema = schema or Schema.of_run(recorded)
+        plan = Plan("table", (schema.width,), Form(), schema=schema)
     elif isinstance(examples, Encoded):
         plan = _plan_images(lead, None, request)
     elif (form := form_of(examples, request, in_python=source.in_python)).channel_axis is not None:
@@ -119,8 +127,9 @@ def make_plan(source: Source, lead: Part, request: Request) -> Plan:
     config = request.config
     if plan.kind != "image" and (config.image_size or config.channels or config.resize or config.interpolation):
         raise InputError(f"--image-size and data.channels are for images, and {source.name} holds {plan.kind}s.")
-    if plan.kind != "table" and (config.drop or config.immutable):
-        raise InputError(f"--drop and --immutable name columns of a table, and {source.name} holds {plan.kind}s.")
+    if plan.kind != "table" and (config.drop or config.immutable or config.kinds):
+        options = "--kind names" if config.kinds else "--drop and --immutable name"
+        raise InputError(f"{options} columns of a table, and {source.name} holds {plan.kind}s.")
     return plan
 
 

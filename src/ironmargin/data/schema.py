@@ -1,7 +1,7 @@
 """What each column of a table holds, and where it sits in the model's input."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 Kind = Literal["number", "binary", "category", "one-hot"]
@@ -75,6 +75,30 @@ class Schema:
     @property
     def sources(self) -> list[str]:
         return [name for column in self for name in column.sources]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the model's input is just the table's numbers."""
+        return not any(column.kind == "category" or column.has_missing for column in self)
+
+    @classmethod
+    def placed(cls, columns: Iterable[Column]) -> "Schema":
+        """The columns one after another, whatever their `start`."""
+        placed, start = [], 0
+        for column in columns:
+            placed.append(replace(column, start=start))
+            start = placed[-1].stop + column.has_missing
+        return cls(tuple(placed))
+
+    def with_categories(self, categories: Mapping[str, Sequence[str]]) -> "Schema":
+        return self.placed(replace(c, categories=tuple(categories.get(c.name, c.categories))) for c in self)
+
+    @classmethod
+    def of_run(cls, preprocessing: Mapping[str, Any]) -> "Schema":
+        """The schema in a run's preprocessing. A run of 0.1.0 has none, and takes plain numbers."""
+        if "schema" in preprocessing:
+            return cls.from_record(preprocessing["schema"])
+        return cls(tuple(Column(name, "number", start) for start, name in enumerate(preprocessing["columns"])))
 
     def record(self) -> list[dict[str, Any]]:
         """Plain values for JSON, without those that are the default."""

@@ -10,15 +10,20 @@ from torch import Tensor
 
 from ironmargin.data.source import CHUNK_BYTES
 from ironmargin.data.storage import Streamed
+from ironmargin.data.tables.cells import Cells
 
 Indices = Tensor | np.ndarray | Sequence[int] | slice
 
 
 class Origins(NamedTuple):
-    """Each example's position in its source [N], and what a user calls the example at a position."""
+    """Each example's position in its source [N], and what a user calls the example at a position.
+
+    A table also keeps its `cells`, as they were written.
+    """
 
     positions: Tensor
     name: Callable[[int], str]
+    cells: Cells | None = None
 
 
 class Split:
@@ -65,6 +70,13 @@ class Split:
         if self._origins is None:
             return [""] * len(self)
         return [self._origins.name(position) for position in self._origins.positions.tolist()]
+
+    def cells(self) -> dict[str, list[str]]:
+        """The examples as their table has them, by column. It is empty for anything but a table."""
+        if self._origins is None or self._origins.cells is None:
+            return {}
+        positions, columns = self._origins.positions.tolist(), self._origins.cells.columns
+        return {name: list(map(list(texts).__getitem__, positions)) for name, texts in columns.items()}
 
     def to(self, device: torch.device | str) -> "Split":
         """These examples on `device`. A streamed split stays on disk and gives CPU batches."""

@@ -1,7 +1,7 @@
 """Unlabelled files as batches for `predict`, prepared exactly as the training examples were."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,22 @@ from ironmargin.data.kinds.names import is_clutter, visible_files
 from ironmargin.data.preprocessing import make_plan, spell
 from ironmargin.data.source import Array, Encoded, Part, Request, Source
 from ironmargin.data.split import as_inputs
+from ironmargin.data.tables.rows import Rows
 from ironmargin.errors import InputError, IronmarginWarning
 from ironmargin.settings import validated
 
 
 def read_inputs(
-    paths: Iterable[str | Path], preprocessing: Mapping[str, Any], **settings: Any
+    paths: Iterable[str | Path],
+    preprocessing: Mapping[str, Any],
+    *,
+    say: Callable[[str], None] | None = None,
+    **settings: Any,
 ) -> Iterator[tuple[list[str], Tensor]]:
     """Yield `(names, inputs)`, with inputs float32 [B, ...], from images, folders of images, tables and arrays.
 
-    `settings` say how these files are written: `encoding`, `decimal`, `header` and `layout`.
+    `settings` say how these files are written: `encoding`, `decimal`, `header`, `fill_missing` and `layout`.
+    `say` is given the count of a table's missing cells.
     """
     recorded = {key: preprocessing.get(key) for key in OF_ONE_FILE}
     config = validated(DataConfig, recorded | settings, prefix="data")
@@ -33,7 +39,12 @@ def read_inputs(
     for names, examples in _examples([Path(path).expanduser() for path in paths], request):
         part = Part(names[0], examples, np.zeros(len(examples)), digest=str)
         plan = make_plan(Source(names[0], {}, columns=preprocessing.get("columns")), part, request)
-        if isinstance(examples, Array):
+        if plan.schema and isinstance(examples, Rows):
+            request.notes.clear()
+            examples.tell_of_gaps(plan.schema, request)
+            if say and request.notes:
+                say(request.notes[0])
+        elif isinstance(examples, Array):
             plan.check(Part(examples.name, examples, part.labels, digest=str), request)
         elif not plan.resizes:
             _mention_resizing(examples, plan.shape, request)

@@ -88,6 +88,8 @@ def _refuse_contradictions(manifest: Manifest, own: DataConfig, given: DataConfi
             "A run reads the columns that it was trained on, and ignores any others. Leave out --drop; "
             "--immutable puts a column beyond the attacker's reach."
         )
+    if given.kinds and set(given.kinds) != set(own.kinds):
+        raise InputError("A run reads each column as it did in training. Leave out --kind.")
     for key in sorted(given.model_fields_set & {"test_fraction", "split_seed"}):
         if getattr(given, key) != getattr(own, key):
             raise InputError(f"A run records its own split. Leave out data.{key}.")

@@ -1,4 +1,4 @@
-"""Data handed over in Python: a pair of arrays, a torch Dataset, or a mapping from split names to those."""
+"""Data handed over in Python: a pair of arrays, a Dataset, a DataFrame, or a mapping from split names to those."""
 
 import tempfile
 import weakref
@@ -14,14 +14,18 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ironmargin.data import images
 from ironmargin.data.cache import cache_folder, digest_array, writing_to
+from ironmargin.data.kinds import table
 from ironmargin.data.kinds.names import SPLITS
 from ironmargin.data.labels import clean_labels, tidy
 from ironmargin.data.preprocessing import asked_size, resizing_for
 from ironmargin.data.source import Array, Part, Request, Source
+from ironmargin.data.tables import frame_cells
 from ironmargin.errors import InputError, unknown_name
 from ironmargin.runtime.tasks import NO_TOKEN_IDS, TOKEN_NAMES
 
-_EXPECTED = "Give (x, y), a Dataset of (input, label) pairs, or a mapping from train, val and test to those."
+_EXPECTED = (
+    "Give (x, y), a Dataset of (input, label) pairs, a DataFrame, or a mapping from train, val and test to those."
+)
 
 
 def read(given: Any, request: Request) -> Source:
@@ -31,6 +35,12 @@ def read(given: Any, request: Request) -> Source:
         if unknown := [key for key in given if key not in SPLITS]:
             raise unknown_name("split", str(unknown[0]), ["train", "val", "test"])
         splits = {SPLITS[key]: value for key, value in given.items()}
+
+    if all(map(frame_cells.is_frame, splits.values())):
+        names = {split: "the DataFrame" if split == "all" else f"the {split} DataFrame" for split in splits}
+        return table.from_cells(
+            "the data given", list(splits), lambda split, _: frame_cells.read(names[split], splits[split]), request
+        )
 
     declared = {split: getattr(value, "classes", None) for split, value in splits.items()}
     spellings = {tuple(tidy(str(name)) for name in names) for names in declared.values() if names is not None}
@@ -65,7 +75,14 @@ def _part(split: str, value: Any, request: Request) -> Part:
     name = "the data given" if split == "all" else f"the {split} data given"
     if _is_pair(value):
         _refuse_tokenised(name.capitalize(), value[0])
+        if frame_cells.is_frame(x := value[0]) and (x.isna().any(axis=None) or _as_array(name, x).dtype.kind in "UO"):
+            raise InputError(
+                f"The inputs of {name} hold text or missing cells. Give one DataFrame with the class in it, and name "
+                "that column as data.label."
+            )
         return array_part(name, *value)
+    if frame_cells.is_frame(value):
+        raise InputError("Give every split as a DataFrame, or none.")
     if isinstance(value, DataLoader):
         raise InputError("Give the DataLoader's .dataset: the trainer makes its own batches.")
     indexed = hasattr(value, "__getitem__") and hasattr(value, "__len__")

@@ -1,18 +1,19 @@
 """A table: one CSV, TSV or Parquet file, or a folder with one for each split."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from ironmargin.data.kinds.names import files_by_split, files_ending, only_file
-from ironmargin.data.kinds.python import array_part
-from ironmargin.data.labels import listed
-from ironmargin.data.source import Array, Part, Request, Source
+from ironmargin.data.labels import clean_labels
+from ironmargin.data.source import Part, Request, Source
 from ironmargin.data.tables import checks, parquet_cells, text_cells
 from ironmargin.data.tables.cells import USUAL_LABELS, Cells, choose_label, find_columns
-from ironmargin.data.tables.numbers import read_numbers
+from ironmargin.data.tables.column_kinds import sort_columns
+from ironmargin.data.tables.reader import RowReader
+from ironmargin.data.tables.rows import Rows
 from ironmargin.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data")
@@ -29,47 +30,44 @@ def read(path: Path, files: list[Path], request: Request) -> Source:
 
 
 def from_files(path: Path, groups: Mapping[str, list[Path]], request: Request) -> Source:
+    return from_cells(str(path), list(groups), lambda split, names: _cells(groups[split], names, request), request)
+
+
+def from_cells(name: str, splits: Sequence[str], read: Callable[[str, list[str]], Cells], request: Request) -> Source:
+    """`read` gives a split's cells, told the names that its header may hold. Later splits follow the first."""
     label = request.config.label or request.recorded.get("label")
-    columns = request.recorded.get("columns")
-    notation = request.recorded.get("notation", {})
+    reader = RowReader(request) if "columns" in request.recorded else None
     parts: dict[str, Part] = {}
     classes: set[str] = set()
     width = None
-    for split in sorted(groups, key=lambda split: split != "train"):
-        cells = _cells(groups[split], [label] if label else list(USUAL_LABELS), request)
+    for split in sorted(splits, key=lambda split: split != "train"):
+        cells = read(split, [label] if label else list(USUAL_LABELS))
         width = width or cells.width
         if split == "test" and parts and (label not in cells.columns or (cells.width or 0) < (width or 0)):
             request.note(f"Left out {cells.name}, which has no column {label!r}.")
             continue
         label = choose_label(cells.name, list(cells.columns), label, request)
-        columns = columns or _features(cells, label, request)
-        _check_columns(cells, columns, [label], request)
         labels = checks.read_labels(cells, label, request, classes)
         classes.update(np.unique(labels).tolist())
-        values, written = read_numbers(cells, columns, request, notation)
-        notation = notation or written
-        checks.check_last_row(cells, values, labels)
+        reader = reader or RowReader(request, sort_columns(cells, _features(cells, label, request), request))
+        rows, numbers = reader.read(cells, label)
+        checks.check_last_row(cells, list(numbers.values()), labels)
+        checks.check_remarks(cells, rows.values, labels)
         if split in ("train", "all") and request.for_training:
-            checks.warn_of_identifiers(cells, columns, values, request)
+            checks.warn_of_identifiers(cells, numbers, request, alone=len(rows.columns) == 1)
             checks.warn_of_rare_classes(cells, label, labels, request)
-        parts[split] = replace(array_part(cells.name, _matrix(values), labels), origin=cells.origin)
-    return Source(str(path), parts, columns=columns, label=label, notation=notation, width=width)
+        parts[split] = Part(cells.name, rows, clean_labels(cells.name, labels), cache(rows.digest), cells.origin)
+    assert reader is not None
+    return Source(name, parts, columns=reader.columns, label=label, notation=reader.notation, width=width)
 
 
-def unlabelled(file: Path, request: Request) -> tuple[list[str], Array]:
-    columns = request.recorded["columns"]
+def unlabelled(file: Path, request: Request) -> tuple[list[str], Rows]:
     if file.suffix.lower() not in (*SUFFIXES, ".parquet"):
         raise InputError(
             f"The model was trained on a table, so it cannot read {file}. Give a CSV file with its columns."
         )
-    cells = _cells([file], columns, request)
-    _check_columns(cells, columns, [], request)
-    values = read_numbers(cells, columns, request, request.recorded.get("notation", {}))[0]
-    return [f"{file}:{row}" for row in cells.rows], Array.of(cells.name, _matrix(values))
-
-
-def _matrix(columns: list[np.ndarray]) -> np.ndarray:
-    return np.stack(columns, axis=1, dtype=np.float32)
+    cells = _cells([file], request.recorded["columns"], request)
+    return [f"{file}:{row}" for row in cells.rows], RowReader(request).read(cells)[0]
 
 
 def _cells(files: list[Path], expected: list[str], request: Request) -> Cells:
@@ -85,13 +83,3 @@ def _features(cells: Cells, label: str, request: Request) -> list[str]:
     if not (columns := [name for name in cells.columns if name != label and name not in dropped]):
         raise InputError(f"{cells.name} has no column to learn from beside the label {label!r}.")
     return columns
-
-
-def _check_columns(cells: Cells, columns: list[str], also: list[str], request: Request) -> None:
-    if missing := [name for name in columns if name not in cells.columns]:
-        raise InputError(
-            f"{cells.name} lacks the column {listed(missing)}, which the model takes. It has {listed(cells.columns)}."
-        )
-    used = {*columns, *also}
-    if unused := [name for name in cells.columns if name not in used]:
-        request.note(f"These columns are not used: {listed(unused)}.")

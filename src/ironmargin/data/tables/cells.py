@@ -20,7 +20,7 @@ class Cells:
     """`rows` has each record's number as a spreadsheet shows it. `points` is set where 1.234 needs no second look.
 
     `origin` names a record's file and row. The `typed` columns were stored as numbers, so their mark is a point.
-    `width` counts the columns of a file that has no header.
+    `width` counts the columns of a file that has no header. The `categorical` ones were stored as categories.
     """
 
     name: str
@@ -30,6 +30,7 @@ class Cells:
     points: bool
     typed: frozenset[str] = frozenset()
     width: int | None = None
+    categorical: frozenset[str] = frozenset()
 
     def numbers_rows(self, column: str) -> bool:
         """Whether this is the first column and the header leaves it unnamed, as pandas and R write row numbers."""

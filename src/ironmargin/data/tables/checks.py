@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from ironmargin.errors import InputError
 from ironmargin.runtime.tasks import NO_MULTI_LABEL
 
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|average:?|mean:?|gesamt:?", re.IGNORECASE)
-_IDENTIFIER = re.compile(r"(?i:^(id|index|idx|row|key|unnamed: 0)$|[ _.-]id$|^id[ _.-])|[a-z](Id|ID)$")
-_WHOLE = re.compile(r"^([+-]?\d+)(?:[.,]0+)?$")
+IDENTIFIER = re.compile(r"(?i:^(id|index|idx|row|key|unnamed: 0)$|[ _.-]id$|^id[ _.-])|[a-z](Id|ID)$")
+WHOLE = re.compile(r"^([+-]?\d+)(?:[.,]0+)?$")
 _ENOUGH_ROWS = 20
 
 
@@ -26,7 +26,7 @@ def read_labels(cells: Cells, column: str, request: Request, earlier: Collection
     """
     texts, vouched = cells.columns[column], set(requested_classes(request))
     names = _class_names(cells, column, request, vouched or set(earlier))
-    spelling = {_bare(name): name for name in vouched}
+    spelling = {bare(name): name for name in vouched}
     for text, name in names.items():
         if name in vouched:
             continue
@@ -34,7 +34,7 @@ def read_labels(cells: Cells, column: str, request: Request, earlier: Collection
             meant = f" If {name!r} is a class, list all the classes with --classes." if name else ""
             where = cells.where(texts.index(text), column)
             raise InputError(f"{where}: the label is missing. Fill it in or remove the row.{meant}")
-        if (other := spelling.setdefault(_bare(name), name)) != name:
+        if (other := spelling.setdefault(bare(name), name)) != name:
             raise InputError(
                 f"{cells.where(texts.index(text), column)}: {name!r} and {other!r} differ only in case or "
                 "punctuation. Spell them alike, or list all the classes with --classes if they are two."
@@ -57,8 +57,8 @@ def _class_names(cells: Cells, column: str, request: Request, known: set[str]) -
     """
     texts = cells.columns[column]
     written = {text: tidy(text) for text in dict.fromkeys(texts)}
-    whole = {name: _WHOLE.sub(r"\1", name) for name in written.values()}
-    all_whole = all(_WHOLE.fullmatch(name) for name in whole) and all(name.lstrip("+-").isdigit() for name in known)
+    whole = {name: WHOLE.sub(r"\1", name) for name in written.values()}
+    all_whole = all(WHOLE.fullmatch(name) for name in whole) and all(name.lstrip("+-").isdigit() for name in known)
     names: dict[str, str] = {}
     first: dict[str, str] = {}  # each class's first spelling
     for text, name in written.items():
@@ -84,8 +84,9 @@ def _warn_of_joined_classes(cells: Cells, column: str, names: set[str], vouched:
             return
 
 
-def _bare(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).casefold().rstrip(".,;:")
+def bare(name: str) -> str:
+    """Without case, closing punctuation, or the apostrophe that keeps a spreadsheet from running it."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".,;:").removeprefix("'")
 
 
 def check_last_row(cells: Cells, values: Sequence[np.ndarray], labels: np.ndarray) -> None:
@@ -94,13 +95,25 @@ def check_last_row(cells: Cells, values: Sequence[np.ndarray], labels: np.ndarra
         _SUMMARY.fullmatch(texts.last) and texts.index(texts.last) == len(texts) - 1 for texts in cells.columns.values()
     )
     alone = len(labels) > 3 and (labels == labels[-1]).sum() == 1
-    last = [column[-1] for column in values]
-    if called_so or (alone and any(last) and np.allclose(last, [column[:-1].sum() for column in values], rtol=1e-4)):
+    filled = [column for column in values if not np.isnan(column[-1])]
+    last = [column[-1] for column in filled]
+    if called_so or (alone and any(last) and np.allclose(last, [np.nansum(c[:-1]) for c in filled], rtol=1e-4)):
         raise InputError(f"{cells.name}, row {cells.rows[-1]}, looks like a row of totals. Remove it.")
 
 
-def warn_of_identifiers(cells: Cells, columns: Sequence[str], values: Sequence[np.ndarray], request: Request) -> None:
-    for name, column in zip(columns, values, strict=True):
+def check_remarks(cells: Cells, values: np.ndarray, labels: np.ndarray) -> None:
+    """Refuse a row with a class of its own and nothing else: a spreadsheet pads a footnote with empty cells."""
+    empty = np.flatnonzero(np.isnan(values).all(1))
+    names, counts = np.unique(labels, return_counts=True)
+    if len(remarks := empty[np.isin(labels[empty], names[counts == 1])]):
+        raise InputError(
+            f"{cells.name}, row {cells.rows[remarks[0]]}, holds only {str(labels[remarks[0]])[:60]!r}, so it looks "
+            "like a remark. Remove it."
+        )
+
+
+def warn_of_identifiers(cells: Cells, numbers: Mapping[str, np.ndarray], request: Request, *, alone: bool) -> None:
+    for name, column in numbers.items():
         if (column != np.rint(column)).any() or np.ptp(column) == 0:
             continue
         # Distinct whole numbers that are in order, or leave no gaps, count rows rather than measure them.
@@ -109,8 +122,8 @@ def warn_of_identifiers(cells: Cells, columns: Sequence[str], values: Sequence[n
             and ((np.diff(column) > 0).all() or np.ptp(column) == len(column) - 1)
             and len(np.unique(column)) == len(column)
         )
-        if counts_rows or cells.numbers_rows(name) or _IDENTIFIER.search(name):
-            cure = f"Leave it out with --drop {name!r}." if len(columns) > 1 else AS_LABEL_FILE
+        if counts_rows or cells.numbers_rows(name) or IDENTIFIER.search(name):
+            cure = AS_LABEL_FILE if alone else f"Leave it out with --drop {name!r}."
             request.warn(
                 f"The column {name!r} looks like an identifier. A model can learn the classes from it, and look "
                 f"robust without being so. {cure}"

@@ -11,6 +11,10 @@ from ironmargin.data.tables.numbers import is_number
 from ironmargin.errors import InputError
 
 Row = tuple[int, list[str]]  # its number in a spreadsheet, and its cells
+_NO_HEADER = (
+    "If the table has no header, pass --no-header (data.header=false), and the number of the class's column, from 1, "
+    "with --label."
+)
 
 
 def usual_width(rows: Sequence[list[str]]) -> int:
@@ -29,11 +33,23 @@ def header_position(name: str, sample: Sequence[Row], expected: Sequence[str]) -
     is_header = position in named and not _is_an_example(rows[position], rows[position + 1 :], wanted)
     for number, row in sample[: position + (not is_header)]:
         if sum(map(is_number, row)) >= max(width - 1, 2 if is_header else 1):
-            raise InputError(
-                f"{name}, row {number}, holds numbers where the header should be. If the table has no header, pass "
-                "--no-header (data.header=false), and the number of the class's column, from 1, with --label."
-            )
+            raise InputError(f"{name}, row {number}, holds numbers where the header should be. {_NO_HEADER}")
+    if not is_header and _is_like_the_rest(rows[position], rows[position + 1 :]):
+        raise InputError(
+            f"{name}, row {sample[position][0]}, holds an example where the header should be. {_NO_HEADER}"
+        )
     return position
+
+
+def _is_like_the_rest(row: list[str], below: Sequence[list[str]]) -> bool:
+    """Whether most of its cells are numbers, or categories that recur in their columns."""
+    others = [other for other in below if other != row]
+    alike = sum(
+        is_number(cell) or any(other[index : index + 1] == [cell] for other in others)
+        for index, cell in enumerate(row)
+        if cell
+    )
+    return alike > sum(map(bool, row)) / 2
 
 
 def _is_an_example(row: list[str], below: Sequence[list[str]], wanted: set[str]) -> bool:
@@ -49,9 +65,12 @@ def _is_an_example(row: list[str], below: Sequence[list[str]], wanted: set[str])
 def first_example(sample: Sequence[Row]) -> tuple[int, int]:
     """Where the rows of a table without a header begin, below any title, and how many columns they have."""
     ends = [max(index for index, cell in enumerate(cells, 1) if cell) for _, cells in sample]
-    width = median_high(ends[len(ends) // 2 :])
+    length = median_high([len(cells) for _, cells in sample[len(sample) // 2 :]])
+    # The last columns may be empty in most rows.
+    width = max(end for end, (_, cells) in zip(ends, sample, strict=True) if len(cells) == length)
+    usual = median_high(ends[len(ends) // 2 :])
     # A short row with a number in it is an example that has lost cells, and is refused as one.
-    begun = (end >= width or any(map(is_number, cells)) for end, (_, cells) in zip(ends, sample, strict=True))
+    begun = (end >= usual or any(map(is_number, cells)) for end, (_, cells) in zip(ends, sample, strict=True))
     return next(index for index, is_data in enumerate(begun) if is_data), width
 
 

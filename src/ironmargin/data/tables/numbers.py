@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
 
 from ironmargin.data.source import Request
-from ironmargin.data.tables.cells import AS_LABEL_FILE, Cells
+from ironmargin.data.tables.cells import Cells
 from ironmargin.data.tables.texts import Texts
 from ironmargin.errors import InputError
 
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "?", "-", "–", "—", "."))
+_MISSING_CELL = re.compile(f"\n(?:{'|'.join(map(re.escape, MISSING))})\n")
 _LARGEST = float(np.finfo(np.float32).max)
 _TRUTH = {"true": 1.0, "false": 0.0}
 _UNIT = r"[%$€£¥₹]"
@@ -76,12 +77,13 @@ class Column:
 def read_numbers(
     cells: Cells, names: Sequence[str], request: Request, trained: Mapping[str, list]
 ) -> tuple[list[np.ndarray], dict[str, list]]:
-    """The named columns as float64, and their notation: the "decimals" and "units" that each shows.
+    """The named columns as float64, NaN where missing, and their notation: the "decimals" and "units" of each.
 
     `trained` is the notation of the training table, and is empty when this is that table.
     """
     given, unknown = request.config.decimal, [None] * len(names)
     droppable = "columns" not in request.recorded
+    cells, missing = _zero_where_missing(cells, names)
     columns = [_read_column(cells, name, "point" if name in cells.typed else given, droppable) for name in names]
     for column, unit in zip(columns, trained.get("units", unknown), strict=True):
         _check_unit(cells, column, unit)
@@ -96,10 +98,22 @@ def read_numbers(
             raise InputError(
                 f"{cells.where(beyond[0], name)}: the number is too large for float32. Rescale the column."
             )
+        if name in missing:
+            numbers[missing[name]] = np.nan
     # A column of whole numbers shows no mark, and is expected to follow the others.
     used = set(filter(None, marks))
     usual = used.pop() if len(used) == 1 else given
     return values, {"decimals": [mark or usual for mark in marks], "units": [column.unit for column in columns]}
+
+
+def _zero_where_missing(cells: Cells, names: Sequence[str]) -> tuple[Cells, dict[str, np.ndarray]]:
+    """The cells with 0, which shows neither a mark nor a unit, for those that are missing; and where those are."""
+    missing, columns = {}, dict(cells.columns)
+    for name in names:
+        if _MISSING_CELL.search("\n" + columns[name].lines.lower()):
+            missing[name] = np.fromiter((cell.lower() in MISSING for cell in columns[name]), bool)
+            columns[name] = Texts.of("0" if cell.lower() in MISSING else cell for cell in columns[name])
+    return replace(cells, columns=columns), missing
 
 
 def _read_column(cells: Cells, name: str, given: str | None, droppable: bool) -> Column:
@@ -194,13 +208,10 @@ def _not_a_number(cells: Cells, name: str, index: int, readings: dict[str, Readi
     column = cells.columns[name]
     cell, count = column[index], sum(not readings[cell].values for cell in column)
     others = f" ({count:,} cells of this column are not numbers)" if count > 1 else ""
-    if cell.lower() in MISSING:
-        problem, cure = f"the value is missing{f' ({cell!r})' if cell else ''}", "Fill it in, remove the row"
-    elif count == len(column):
-        if cell.lower().endswith((".jpg", ".jpeg", ".png")):
-            return f"{cells.where(index, name)}: {cell[:60]!r} names an image. {AS_LABEL_FILE}"
-        problem, cure = f"{cell[:60]!r} is not a number", "Turn categories into columns of 0 and 1"
-    else:
-        problem, cure = f"{cell[:60]!r} is not a number", "Correct it, remove the row"
-    cure = f"{cure}, or leave the column out with --drop {name!r}" if droppable else cure.replace(", ", " or ")
-    return f"{cells.where(index, name)}: {problem}{others}. {cure}."
+    cure = "Correct it or remove the row"
+    if droppable:
+        cure = (
+            f"Correct it, empty it if it is missing, leave the column out with --drop {name!r}, or read it as "
+            f"categories with --kind {f'{name}=category'!r}"
+        )
+    return f"{cells.where(index, name)}: {cell[:60]!r} is not a number{others}. {cure}."

@@ -44,7 +44,9 @@ def read(files: Sequence[Path], dropped: Sequence[str]) -> Cells:
         if field.name in TOKEN_NAMES and field.name not in dropped:
             raise InputError(f"{name} has the column {field.name!r}. {NO_TOKEN_IDS}")
     columns = {
-        column: Texts.of("" if value is None else str(value) for table in tables for value in table[index].to_pylist())
+        column: Texts.of(
+            "" if value is None else str(value).strip() for table in tables for value in table[index].to_pylist()
+        )
         for index, column in enumerate(column_names(name, tables[0].schema.names))
         if not column.startswith("__index_level_")  # pandas' own row numbers
     }

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -19,19 +18,16 @@ def survey(
     training: np.ndarray | slice,
     categories: Mapping[str, Sequence[str]],
     kinds: Mapping[str, str],
-) -> Schema:
-    """`values` [rows, columns] are NaN where a cell is missing, and index the `categories` of a column that has them.
+) -> tuple[Schema, list[float]]:
+    """The schema, and the standard deviation of each of `names`.
 
+    `values` [rows, columns] are NaN where a cell is missing, and index the `categories` of a column that has them.
     What a column can hold is told from all the rows, and what the model learns from the `training` ones.
     `kinds` are those that the user gave.
     """
     cells = dict(zip(names, np.ascontiguousarray(values.T), strict=True))
     columns = [_measure(name, cells[name], training, categories.get(name), kinds.get(name)) for name in names]
-    placed, start = [], 0
-    for column in _grouped(columns, cells, kinds):
-        placed.append(replace(column, start=start))
-        start = placed[-1].stop + column.has_missing
-    return Schema(tuple(placed))
+    return Schema.placed(_grouped(columns, cells, kinds)), [column.deviation for column in columns]
 
 
 def _measure(

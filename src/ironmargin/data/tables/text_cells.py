@@ -132,11 +132,11 @@ def _sample(rows: Iterable[Row]) -> list[Row]:
 def _separator(name: str, text: str, *, spaces: bool) -> str:
     """The separator that yields a header, then the most numbers. A cut at decimal commas leaves cells like "5;2"."""
 
-    def merit(separator: str) -> tuple[bool, bool, float]:
+    def merit(separator: str) -> tuple[bool, bool, float, int]:
         try:
             rows = [cells for _, cells in _sample(_rows(name, text, separator, strict=False))]
         except InputError:
-            return False, False, 0.0
+            return False, False, 0.0, 0
         cells = [cell for row in rows for cell in row[:50] if cell]
         width = usual_width(rows)
         words = [len(row) for row in rows if len(row) > 1 and not any(map(is_number, row))]
@@ -144,6 +144,7 @@ def _separator(name: str, text: str, *, spaces: bool) -> str:
             width > 1 or bool(words),
             width > 1 and max(words, default=0) >= width,
             sum(map(is_number, cells)) / max(1, len(cells)),
+            width,
         )
 
     merits = {}
