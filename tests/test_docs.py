@@ -14,7 +14,7 @@ from ironmargin.config.settings import Config, nested, parse_config
 from ironmargin.runs.yaml_files import parse_yaml
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, languages):

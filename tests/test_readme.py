@@ -1,0 +1,70 @@
+"""Every figure in the README's table is the one that a benchmark or a study stored."""
+
+import json
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def stored(name):
+    return json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def against_pyautoattack(name, protocol, digits):
+    pooled = stored(name)["pooled"][protocol]
+    return (
+        f"{pooled['speedup']:.{digits}f}× as fast. It leaves {pooled['standing']:,} of {pooled['examples']:,} "
+        f"examples standing, and pyautoattack leaves {pooled['reference_standing']:,}"
+    )
+
+
+def one_step():
+    with_it, without = (
+        stored(f"training_step_{name}")["rows"]["ours"]["speed_against_torchattacks"]
+        for name in ("bfloat16", "float32_xeon_2000")
+    )
+    return f"{with_it:.1f}× as fast on a CPU with bfloat16, and {without:.1f}× on one without"
+
+
+def time_to_robustness():
+    times = stored("time_to_robustness")["times"]
+    sooner = times["usual"]["run_seconds"] / times["ours"]["run_seconds"]
+    return f"One-step PGD training matches ten-step TRADES {sooner:.1f}× sooner"
+
+
+def quick_recipe():
+    score = stored("quick_recipe")["scores"][0]
+    return (
+        f"{score['clean_accuracy']:.1%} clean and {score['robust_accuracy']:.1%} robust by `{score['protocol']}`, "
+        f"on {score['examples']:,} test images"
+    )
+
+
+def certified_recipe():
+    proof = stored("cifar10_certified")
+    return (
+        f"{proof['clean_accuracy']:.1%} clean and {proof['certified_accuracy']:.1%} proved robust, "
+        f"on {proof['examples']:,} test images"
+    )
+
+
+def objectives():
+    study = json.loads((ROOT / "studies" / "cifar10" / "results.json").read_text(encoding="utf-8"))
+    ranked = sorted(study["objectives"], key=lambda row: -row["robust"]["mean"])
+    figures = ", ".join(f"{row['label'].upper()} {row['robust']['mean']:.1%}" for row in ranked)
+    return f"By `{study['setting']['protocol']}` on {study['setting']['examples']:,} test images: {figures}"
+
+
+def test_the_figures_are_the_stored_ones():
+    section = (ROOT / "README.md").read_text(encoding="utf-8").partition("## Figures")[2].partition("\n## ")[0]
+    _heading, _rule, *figures = re.findall(r"^\|.*\| (.*) \|$", section, re.M)
+    assert figures == [
+        against_pyautoattack("evaluation", "autoattack", digits=1),
+        against_pyautoattack("evaluation_fast", "fast", digits=0),
+        one_step(),
+        time_to_robustness(),
+        quick_recipe(),
+        certified_recipe(),
+        objectives(),
+    ]
