@@ -68,7 +68,7 @@ def test_someones_checkpoint_gives_files_that_can_be_checked(cli, theirs, tmp_pa
     repeated = json.loads(cli(*record["command"][1:], "--json").out)
     assert repeated | {"seconds": 0} == record | {"seconds": 0}
 
-    documented = set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs" / "formats.md").read_text()))
+    documented = set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs" / "evaluation.md").read_text()))
     assert {*record, *record["data"], *record["model"], *shown, *rows[0]} <= documented
 
 
