@@ -21,6 +21,11 @@ def percent(share: float) -> str:
     return f"{share:.3%}" if shown in ("0.0%", "100.0%") and 0 < share < 1 else shown
 
 
+def points(difference: float, *, signed: bool = False) -> str:
+    """A difference of two shares, in percentage points."""
+    return (f"{100 * difference:+.1f}" if signed and difference else f"{100 * difference + 0:.1f}").replace("-", "−")
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 

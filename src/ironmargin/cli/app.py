@@ -16,6 +16,7 @@ COMMANDS = [
     "train",
     "evaluate",
     "certify",
+    "audit",
     "compare",
     "report",
     "predict",

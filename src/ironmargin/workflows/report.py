@@ -1,14 +1,17 @@
-"""Writing the page of whatever a path holds: a run, an evaluation or a comparison."""
+"""Writing the page of whatever a path holds: a run, an evaluation, an audit or a comparison."""
 
 from pathlib import Path
 
 from ironmargin.errors import InputError
-from ironmargin.reporting import results
+from ironmargin.reporting import audit, results
+from ironmargin.reporting.audit_page import audit_page
 from ironmargin.reporting.comparison_page import comparison_page, write_comparison
 from ironmargin.reporting.run_page import evaluation_page, run_page
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import read_json, write_text
 from ironmargin.runs.results import EvaluationRecord
+
+_RECORDS = (results.FILE_NAME, "evaluation.json", audit.FILE_NAME)
 
 
 def write_report(path: Path, out: Path | None = None) -> Path:
@@ -27,9 +30,11 @@ def write_report(path: Path, out: Path | None = None) -> Path:
         page, usual = run_page(directory), directory.report
     else:
         file = _record_in(path)
-        is_usual_name = file.name in (results.FILE_NAME, "evaluation.json")
+        is_usual_name = file.name in _RECORDS
         usual = file.with_name("report.html") if is_usual_name else file.with_suffix(".html")
-        if not results.is_results(read_json(file)):
+        if audit.is_audit(record := read_json(file)):
+            page = audit_page(audit.Audit.load(file), file.parent)
+        elif not results.is_results(record):
             page = evaluation_page(EvaluationRecord.load(file), file.parent if file.name == "evaluation.json" else None)
         elif out is None and is_usual_name:
             return write_comparison(results.read_results(file), file.parent)
@@ -40,11 +45,11 @@ def write_report(path: Path, out: Path | None = None) -> Path:
 
 
 def _record_in(path: Path) -> Path:
-    for file in (path / results.FILE_NAME, path / "evaluation.json", path):
+    for file in (*(path / name for name in _RECORDS), path):
         if file.suffix.lower() == ".json" and file.is_file():
             return file
     problem = "holds nothing to report" if path.exists() else "does not exist"
     raise InputError(
-        f"{path} {problem}. Give a folder that train, evaluate or compare wrote. "
+        f"{path} {problem}. Give a folder that train, evaluate, audit or compare wrote. "
         "For a checkpoint, run `ironmargin evaluate` with --out first."
     )

@@ -1,0 +1,5 @@
+"""Many evaluations of one model, held against thresholds and against an earlier model."""
+
+from ironmargin.reporting.audit import Audit
+
+__all__ = ["Audit"]

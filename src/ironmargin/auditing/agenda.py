@@ -1,0 +1,170 @@
+"""From a plan and the command line to the questions that an audit asks. Every mistake in them is found here."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ironmargin.attacks.own import Attack
+from ironmargin.auditing.plan import MAIN, CorruptionEntry, Plan, ThreatEntry, Thresholds
+from ironmargin.data.corruptions import CORRUPTIONS, check_images
+from ironmargin.errors import InputError, check_choice
+from ironmargin.evaluation import EvaluationConfig
+from ironmargin.threats import Threat
+from ironmargin.threats.lp import is_lp
+from ironmargin.workflows.evaluate import check_protocol
+from ironmargin.workflows.subject import Subject, parse_request
+
+NAMES_A_THREAT = ("threat.norm", "threat.eps", "threat.spec")
+
+# What is usual on CIFAR-10, scaled to other images: ℓ₂ 0.5 beside ℓ∞ 8/255, a patch of 5 and a shift of 3 pixels in 32.
+_L2_SHARE, _PATCH_SHARE, _SHIFT_SHARE, _DEGREES = 0.5 / (8 / 255 * math.sqrt(3072)), 5 / 32, 3 / 32, 30
+_MULTIPLES = (0.5, 2)  # of the radius, where there are no images
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One threat to attack with. `texts` name it as `--threat` would; the main threat has none."""
+
+    threat: Threat
+    entry: ThreatEntry
+    texts: tuple[str, ...] = ()
+    attacks: Sequence[Attack] = ()
+
+    @property
+    def key(self) -> str:
+        return key_of("threat", [self.threat.to_dict(), self.entry.protocol])
+
+    @property
+    def wants_proof(self) -> bool:
+        return self.entry.prove or self.entry.min_proved is not None
+
+
+@dataclass
+class Agenda:
+    """`changes` says where the command line overruled the plan."""
+
+    clean: Thresholds
+    trials: list[Trial] = field(default_factory=list)
+    corruptions: dict[tuple[str, int], Thresholds] = field(default_factory=dict)
+    changes: list[str] = field(default_factory=list)
+
+    def thresholds(self) -> dict[str, tuple[str, Thresholds]]:
+        """Each measurement's name and thresholds, by its key."""
+        return {
+            "clean": ("clean", self.clean),
+            **{trial.key: (str(trial.threat), trial.entry) for trial in self.trials},
+            **{f"{name}-{level}": (f"{name} {level}", each) for (name, level), each in self.corruptions.items()},
+        }
+
+
+def key_of(prefix: str, question: object) -> str:
+    return f"{prefix}-{hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()[:10]}"
+
+
+def default_plan(subject: Subject) -> Plan:
+    """The main threat; for images, the other things that happen to them too."""
+    threat, shape = subject.threat, subject.data.input_shape
+    if subject.data.kind != "image":
+        return Plan()
+    side, threats = min(shape[1:]), [MAIN]
+    if is_lp(threat) and threat.p == math.inf and threat.eps:
+        threats.append(f"l2:{_L2_SHARE * threat.eps * math.sqrt(math.prod(shape)):.2g}")
+    if side > 1:
+        threats += [f"patch:{max(round(_PATCH_SHARE * side), 1)}", f"spatial:{_DEGREES},{round(_SHIFT_SHARE * side)}"]
+    return Plan.model_validate({"threats": threats, "corruptions": ["all"] if shape[0] in (1, 3) else []})
+
+
+def make_agenda(
+    subject: Subject,
+    plan: Plan | None,
+    settings: Mapping[str, Any],
+    given: Mapping[str, Any],
+    attacks: Sequence[Attack],
+) -> Agenda:
+    """`settings` are the command's dotted keys. `given` holds its min_clean, and its `ThreatEntry` fields."""
+    given = dict(given)
+    asked = plan or default_plan(subject)
+    agenda = Agenda(asked.clean)
+    if "min_clean" in given:
+        agenda.clean = _overruled(asked.clean, {"min_accuracy": given.pop("min_clean")}, "clean", agenda)
+
+    for number, entry in enumerate(asked.threats, 1):
+        try:
+            trial = _trial(subject, entry, settings)
+        except InputError as error:
+            raise InputError(f"threats: entry {number}: {error}" if plan else str(error)) from None
+        if not any(other.threat.to_dict() == trial.threat.to_dict() for other in agenda.trials):
+            agenda.trials.append(trial)
+        elif plan:
+            raise InputError(f"threats: entry {number}: {trial.threat} is listed twice. Join the two entries.")
+    if given or attacks or any(key in settings for key in NAMES_A_THREAT):
+        _bind_main(agenda, subject, given, attacks)
+    if plan is None and subject.data.kind != "image":
+        agenda.trials += _other_sizes(agenda.trials[0])
+    for trial in agenda.trials:
+        try:
+            trial.threat.check(subject.split.inputs([0]))
+            check_protocol(EvaluationConfig(protocol=trial.entry.protocol), trial.threat, subject.data, trial.attacks)
+        except InputError as error:
+            raise InputError(f"{trial.threat}: {error}") from None
+
+    for number, corruption in enumerate(asked.corruptions, 1):
+        try:
+            _add_corruptions(agenda, corruption, subject)
+        except InputError as error:
+            raise InputError(f"corruptions: entry {number}: {error}") from None
+    return agenda
+
+
+def _trial(subject: Subject, entry: ThreatEntry, settings: Mapping[str, Any]) -> Trial:
+    if entry.threat == (MAIN,):
+        return Trial(subject.threat, entry)
+    # As if --threat had named it, so that it gets the data's bounds and a table's rules.
+    others = {key: value for key, value in settings.items() if key not in NAMES_A_THREAT}
+    request = parse_request(others | {"threat.spec": list(entry.threat)})
+    return Trial(replace(subject, request=request).threat, entry, entry.threat)
+
+
+def _bind_main(agenda: Agenda, subject: Subject, given: Mapping[str, Any], attacks: Sequence[Attack]) -> None:
+    """The command line's options are for the main threat, which joins a plan that lacks it."""
+    threats, main = [trial.threat.to_dict() for trial in agenda.trials], subject.threat
+    if main.to_dict() not in threats:
+        threats.insert(0, main.to_dict())
+        agenda.trials.insert(0, Trial(main, ThreatEntry(threat=(MAIN,))))
+        agenda.changes.append(f"{main} was added")
+    trial = agenda.trials[at := threats.index(main.to_dict())]
+    agenda.trials[at] = replace(trial, entry=_overruled(trial.entry, given, str(main), agenda), attacks=attacks)
+
+
+def _overruled(section: Any, given: Mapping[str, Any], name: str, agenda: Agenda) -> Any:
+    for key, value in given.items():
+        if key in section.model_fields_set and (was := getattr(section, key)) != value:
+            before, after = (f"{100 * each:g}%" if isinstance(each, float) else each for each in (was, value))
+            agenda.changes.append(f"{key} of {name} went from {before} to {after}")
+    return section.model_copy(update=given)
+
+
+def _other_sizes(main: Trial) -> Iterator[Trial]:
+    for multiple in _MULTIPLES if main.threat.eps else ():
+        threat = main.threat.with_eps(multiple * main.threat.eps)
+        try:
+            threat.check_radius()
+        except InputError:  # it covers the whole input range
+            continue
+        yield Trial(threat, ThreatEntry(threat=(MAIN,)))
+
+
+def _add_corruptions(agenda: Agenda, entry: CorruptionEntry, subject: Subject) -> None:
+    """A later entry's thresholds replace an earlier one's, so that `all` can have exceptions."""
+    check_choice("corruption", entry.corruption, [*CORRUPTIONS, "all"])
+    if subject.data.kind != "image":
+        raise InputError(f"Corruptions are for images, and {subject.data.name} holds none. Remove them.")
+    check_images(subject.split.inputs([0]))
+    own = entry.model_dump(include=set(Thresholds.model_fields), exclude_none=True)
+    for name in CORRUPTIONS if entry.corruption == "all" else [entry.corruption]:
+        for severity in sorted(entry.severity):
+            earlier = agenda.corruptions.get((name, severity), Thresholds())
+            agenda.corruptions[name, severity] = earlier.model_copy(update=own)

@@ -1,0 +1,225 @@
+"""`ironmargin audit`: check everything that was asked for, then measure, judge and write."""
+
+import hashlib
+import os
+import platform
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ironmargin import __version__
+from ironmargin.attacks.own import name_of
+from ironmargin.auditing import checks, earlier, proving
+from ironmargin.auditing.agenda import Agenda, make_agenda
+from ironmargin.auditing.candidate import Candidate
+from ironmargin.auditing.duration import estimate
+from ironmargin.auditing.gaps import not_tested
+from ironmargin.auditing.measuring import Bench
+from ironmargin.auditing.pictures import pictures
+from ironmargin.auditing.plan import Plan
+from ironmargin.errors import InputError
+from ironmargin.evaluation.black_box import is_black_box
+from ironmargin.formatting import counted, percent
+from ironmargin.reporting.audit import FILE_NAME, PICTURES, WORK, Audit, Caution, Measurement, PlanRecord
+from ironmargin.reporting.audit_files import FILES, write_views
+from ironmargin.runs.files import locked, write_tensors
+from ironmargin.runtime import user_code
+from ironmargin.runtime.console import say
+from ironmargin.runtime.devices import describe_hardware
+from ironmargin.runtime.world import World
+from ironmargin.workflows.subject import open_subject, parse_request
+from ironmargin.workflows.surrogate import open_surrogate
+
+SAMPLE = 500
+_CHOOSING = ("evaluation.sample", "evaluation.limit")
+_BADLY_OPENED = ("near-chance", "one-class")
+
+
+@dataclass(frozen=True)
+class Order:
+    """The command line. `settings` has dotted keys, and `given` the thresholds and the protocol, as a plan names them.
+
+    `arguments` name the model's code and the data as they were typed, and `main` the threat.
+    """
+
+    target: str
+    settings: Mapping[str, Any]
+    given: Mapping[str, Any] = field(default_factory=dict)
+    plan: Path | None = None
+    against: str | None = None
+    attacks: Sequence[str] = ()
+    surrogate: str | None = None
+    out: Path | None = None
+    arguments: Sequence[str] = ()
+    main: Sequence[str] = ()
+    command: Sequence[str] = ()
+
+
+def audit_saved(order: Order) -> tuple[Audit, Path] | None:
+    """Gives the audit and the folder that holds it, or None in the processes that do not write."""
+    plan = Plan.read(order.plan) if order.plan else None
+    record = PlanRecord(name=str(order.plan), sha256=_text_hash(order.plan), changes=[]) if order.plan else None
+    stored = earlier.stored_audit(order.against) if order.against else None
+    settings, changes = _with_sample(order.settings, plan, stored)
+    request = parse_request(settings)
+    attacks = [user_code.load(spec, "attack") for spec in order.attacks]
+    for attack in attacks:
+        name_of(attack)  # refuses what is no attack, before the data is read
+
+    with World.join(request.device) as world:
+        candidate = Candidate(subject := open_subject(order.target, request))
+        agenda = make_agenda(subject, plan, settings, order.given, attacks)
+        against = stored or (earlier.open_earlier(order.against, subject) if order.against else None)
+        if against is not None:
+            theirs = against.data if isinstance(against, Audit) else against.sample
+            earlier.check_same_examples(candidate.sample, theirs, str(order.against))
+        earlier.check_comparable(agenda, against)
+        out = order.out or _usual_folder(candidate, agenda)
+        world.on_writer(lambda: _check_folder(out, candidate))
+
+        benches = _benches(order, candidate, against, out, world)
+        no_proof = _settle_proofs(candidate, agenda, is_default=plan is None)
+        agendas = [agenda, _without_proofs(agenda)]
+        seconds = sum(map(estimate, benches, agendas))
+        if world.is_writer:
+            _introduce(candidate, agenda, seconds, out, len(benches))
+        found, *before = [_measure(bench, each) for bench, each in zip(benches, agendas, strict=False)]
+        if not world.is_writer:
+            return None
+
+    warnings, identity = list(found[0].warnings), None
+    if isinstance(against, Audit):
+        before, identity = [against.measurements], against.model.model_copy(update={"audited": against.date})
+    elif against is not None:
+        identity = against.identity
+    if identity is not None:
+        warnings += _compare(found, before[0], is_same_model=candidate.identity.is_same(identity))
+    thresholds, sample = agenda.thresholds(), candidate.sample
+    judged = [check for each in found for check in checks.judge(each, thresholds[each.key][1], sample, warnings)]
+    audit = Audit(
+        verdict=checks.overall(judged),
+        date=datetime.now(UTC).isoformat(timespec="seconds"),
+        checks=judged,
+        warnings=warnings,
+        not_tested=list(not_tested(agenda, sample, no_proof)),
+        model=candidate.identity,
+        against=identity,
+        plan=record and record.model_copy(update={"changes": [*changes, *agenda.changes]}),
+        command=list(order.command),
+        versions={"ironmargin": __version__, "torch": str(torch.__version__), "python": platform.python_version()},
+        hardware=describe_hardware(world.device),
+        measurements=found,
+        data=sample,
+    )
+    with locked(out):
+        audit.save(out / FILE_NAME)
+        write_tensors(out / PICTURES, pictures(candidate, agenda, found))
+        write_views(audit, out)
+    return audit, out
+
+
+def _text_hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _with_sample(settings: Mapping[str, Any], plan: Plan | None, stored: Audit | None) -> tuple[dict, list[str]]:
+    """The command line chooses the examples, or else the plan, or else the stored audit. Also what it overruled."""
+    chosen: dict[str, Any] = {"evaluation.sample": SAMPLE}
+    if stored:
+        key = "evaluation.limit" if stored.data.selection == "first" else "evaluation.sample"
+        chosen = {key: stored.data.count, "seed": stored.data.seed}
+    planned = {"evaluation.sample": plan.sample, "seed": plan.seed} if plan else {}
+    planned = {key: value for key, value in planned.items() if value is not None}
+    for later in (planned, settings):
+        if any(key in later for key in _CHOOSING):
+            chosen = {key: value for key, value in chosen.items() if key not in _CHOOSING}
+        chosen |= later
+    overruled = [key.rpartition(".")[2] for key, value in planned.items() if chosen.get(key) != value]
+    return chosen, [f"the {name} was changed" for name in overruled]
+
+
+def _usual_folder(candidate: Candidate, agenda: Agenda) -> Path:
+    """A name that the same command gets again, so that repeating it resumes it."""
+    run, name = candidate.subject.run, candidate.folder("audit", list(agenda.thresholds()))
+    return run.directory.path / "audits" / name if run and os.access(run.directory.path, os.W_OK) else Path(name)
+
+
+def _check_folder(out: Path, candidate: Candidate) -> None:
+    """An audit replaces only an audit of the same model on the same examples."""
+    if (out / FILE_NAME).exists():
+        held = Audit.load(out)
+        if held.model.sha256 != candidate.identity.sha256 or held.data.sha256 != candidate.sample.sha256:
+            other = "on other examples" if held.data.sha256 != candidate.sample.sha256 else "of another model"
+            raise InputError(f"{out} holds an audit {other}, which would be lost. Choose a new folder, or remove it.")
+    elif taken := [name for name in (*FILES, "manifest.json", "plan.json") if (out / name).exists()]:
+        raise InputError(f"{out} already holds {taken[0]}, from other work. Choose a new folder.")
+
+
+def _benches(
+    order: Order, candidate: Candidate, against: Audit | Candidate | None, out: Path, world: World
+) -> list[Bench]:
+    benches = []
+    for each in [candidate, against] if isinstance(against, Candidate) else [candidate]:
+        # An earlier model with gradients of its own is best attacked by them.
+        guide = order.surrogate if each is candidate or is_black_box(each.subject.model) else None
+        surrogate = open_surrogate(guide, each.subject) if guide else None
+        arguments = [each.subject.name, *order.arguments, *(["--surrogate", guide] if guide else [])]
+        each.subject.model.to(world.device)
+        benches.append(Bench(each, out, world, surrogate, arguments, order.main))
+    return benches
+
+
+def _settle_proofs(candidate: Candidate, agenda: Agenda, *, is_default: bool) -> str | None:
+    """Refuse a proof that cannot be had. The default audit adds one where that is cheap, or gives the reason."""
+    asked = [trial for trial in agenda.trials if trial.wants_proof]
+    for trial in asked:
+        proving.check_provable(candidate, trial)
+    if asked or not is_default:
+        return None
+    agenda.trials[0], reason = proving.with_proof_if_cheap(candidate, agenda.trials[0])
+    return reason
+
+
+def _without_proofs(agenda: Agenda) -> Agenda:
+    """Nothing is asked of the earlier model's proofs."""
+    unproved = {"prove": False, "min_proved": None}
+    return replace(
+        agenda, trials=[replace(each, entry=each.entry.model_copy(update=unproved)) for each in agenda.trials]
+    )
+
+
+def _introduce(candidate: Candidate, agenda: Agenda, seconds: float, out: Path, models: int) -> None:
+    for note in (*candidate.sample.notes, *candidate.subject.notes):
+        say(note)
+    asked = [f"{trial.threat}{' with a proof' if trial.wants_proof else ''}" for trial in agenda.trials]
+    if kinds := len(dict(agenda.corruptions.keys())):
+        asked.append(counted(kinds, "corruption"))
+    whom = " and the earlier model" if models > 1 else ""
+    say(f"Auditing the model{whom} on {counted(candidate.sample.count, 'example')}: {'; '.join(asked) or 'clean'}.")
+    length = "under a minute" if seconds < 45 else f"roughly {counted(round(seconds / 60), 'minute')}"
+    length = f"roughly {seconds / 3600:.0f} hours" if seconds > 7200 else length
+    saving = "Found earlier work" if (out / WORK).exists() else "Saving progress"
+    say(f"This should take {length}. {saving} in {out}. If this is stopped, the same command resumes it.")
+
+
+def _measure(bench: Bench, agenda: Agenda) -> list[Measurement]:
+    found = []
+    for each in bench.measure(agenda):
+        found.append(each)
+        if bench.world.is_writer and each.kind != "corruption":
+            say(f"{bench.candidate.subject.name}, {each.name}: {percent(each.accuracy.value)}")
+    return found
+
+
+def _compare(found: Sequence[Measurement], before: Sequence[Measurement], *, is_same_model: bool) -> list[Caution]:
+    """Give each measurement its change, and warn if the earlier model is too poor to be what the user meant."""
+    by_key = {each.key: each for each in before}
+    for each in found:
+        if each.key in by_key:
+            each.change = checks.change(by_key[each.key], each, is_same_model=is_same_model)
+    poor = [warning for warning in before[0].warnings if warning.code in _BADLY_OPENED]
+    return [Caution(code=checks.POOR_EARLIER, message=f"Of the earlier model: {warning.message}") for warning in poor]

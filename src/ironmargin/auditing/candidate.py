@@ -1,0 +1,84 @@
+"""A model with the examples that it is audited on, and the fingerprints of both."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from ironmargin.auditing.agenda import key_of
+from ironmargin.data import Split
+from ironmargin.models.black_box import BlackBox
+from ironmargin.reporting.audit import Identity, Sample
+from ironmargin.runs.examples import Examples
+from ironmargin.runtime.borrow import borrowed, seeded
+from ironmargin.runtime.fingerprints import digest, weights_digest
+from ironmargin.runtime.user_code import locate, names_code
+from ironmargin.workflows.evaluate import chosen_rows
+from ironmargin.workflows.subject import Subject
+
+_CPU = torch.device("cpu")
+_AT_ONCE = 64  # a fingerprint is made of such chunks' hashes, so changing this makes stored audits other data
+
+
+@dataclass(frozen=True)
+class Candidate:
+    subject: Subject
+
+    @cached_property
+    def rows(self) -> Tensor:
+        request = self.subject.request
+        return chosen_rows(len(self.subject.split), request.evaluation.limit, request.evaluation.sample, request.seed)
+
+    @cached_property
+    def examples(self) -> Split:
+        return self.subject.split.subset(self.rows)
+
+    @cached_property
+    def sample(self) -> Sample:
+        data, split, request = self.subject.data, self.subject.split, self.subject.request
+        labels = self.examples.labels.tolist()
+        # By name, since two models may number the same classes differently.
+        parts = [digest([batch.x]) for batch in Examples(self.examples).chunks(_AT_ONCE)]
+        text = "\n".join([*parts, *(data.class_names[label] for label in labels)])
+        return Sample(
+            name=data.name,
+            kind=data.kind,
+            input_shape=list(data.input_shape),
+            split=request.evaluation.split,
+            size=len(split),
+            selection="all" if len(labels) == len(split) else "first" if request.evaluation.limit else "sample",
+            seed=request.seed,
+            sha256=hashlib.sha256(text.encode()).hexdigest(),
+            notes=list(data.notes),
+            class_names=list(data.class_names),
+            absent_classes=[data.class_names[label] for label in sorted(set(split.labels.tolist()) - set(labels))],
+            indices=self.rows.tolist(),
+            labels=labels,
+            sources=self.examples.origins(),
+        )
+
+    @cached_property
+    def identity(self) -> Identity:
+        subject, model = self.subject, self.subject.model
+        weights, config = subject.request.model.weights, subject.config
+        code = subject.request.model.spec or subject.name  # as the command line gave it
+        file, function = locate(code, "model") if names_code(code) else (None, "")
+        settings = config.model_dump_json(include={"activation", "other_classes", "one_logit", "hf_config"})
+        known = partial(
+            Identity,
+            name=f"{subject.name} with {weights}" if weights else subject.name,
+            network=hashlib.sha256((file.read_bytes() if file else b"") + f"{function}{settings}".encode()).hexdigest(),
+            notes=list(subject.notes),
+        )
+        if model.state_dict() and not any(isinstance(part, BlackBox) for part in model.modules()):
+            return known(sha256=str(weights_digest(model)), hashed="weights")
+        with borrowed(model, _CPU) as forward, torch.no_grad(), seeded(_CPU, 0):
+            answers = digest(forward(batch.x) for batch in Examples(self.examples).chunks(_AT_ONCE))
+        return known(sha256=answers, hashed="answers")
+
+    def folder(self, prefix: str, *question: object) -> str:
+        """A name that the same question about this model and these examples gets again, and no other does."""
+        model, sample = self.identity, self.sample
+        return key_of(prefix, [model.sha256, model.network, sample.sha256, sample.seed, *question])

@@ -1,0 +1,138 @@
+"""Putting an agenda's questions to one model. Each has a folder of its own, so that it is answered only once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ironmargin.auditing import checks
+from ironmargin.auditing.agenda import Agenda, Trial
+from ironmargin.auditing.candidate import Candidate
+from ironmargin.data.corruptions import CORRUPTIONS
+from ironmargin.evaluation import Evaluation
+from ironmargin.evaluation.corrupted import evaluate_corruptions
+from ironmargin.reporting.audit import WORK, Caution, Measurement
+from ironmargin.reporting.audit_words import title_of
+from ironmargin.runs.journal import Journal
+from ironmargin.runs.results import NEXT_STEPS
+from ironmargin.runtime.fingerprints import as_json
+from ironmargin.runtime.world import World
+from ironmargin.threats import Linf, Threat
+from ironmargin.workflows.evaluate import evaluate_split
+
+
+@dataclass(frozen=True)
+class Bench:
+    """`arguments` are those of `ironmargin evaluate` that name the model and the data, and `main` its threat."""
+
+    candidate: Candidate
+    out: Path
+    world: World
+    surrogate: nn.Module | None
+    arguments: Sequence[str]
+    main: Sequence[str]
+
+    def measure(self, agenda: Agenda) -> Iterator[Measurement]:
+        clean = self._clean()
+        yield clean
+        for trial in agenda.trials:
+            yield self._threat(trial, clean.warnings)
+        for name, cases in groupby(sorted(agenda.corruptions, key=_in_order), key=lambda case: case[0]):
+            yield from self._corruption(name, [severity for _, severity in cases])
+
+    def folder(self, trial: Trial) -> Path:
+        code = as_json([*trial.attacks, self.surrogate])
+        return self.out / WORK / self.candidate.folder("threat", trial.key, code)
+
+    def is_done(self, trial: Trial) -> bool:
+        return Journal(self.folder(trial)).result.exists()
+
+    def _evaluate(self, threat: Threat, out: Path, config: dict[str, Any], **options: Any) -> Evaluation:
+        subject = self.candidate.subject
+        return evaluate_split(
+            subject.model,
+            subject.data,
+            subject.split,
+            threat,
+            subject.request.evaluation.model_copy(update={"radii": (), "certify": False} | config),
+            seed=subject.request.seed,
+            out=out,
+            world=self.world,
+            foreign=subject.run is None,
+            about_model=subject.about,
+            **options,
+        )
+
+    def _clean(self) -> Measurement:
+        """A threat of size 0 attacks nothing, and still gets the evaluator's warnings about the model and the data."""
+        folder = self.out / WORK / self.candidate.folder("clean")
+        options = {"arguments": self.arguments, "progress": False}
+        result = self._evaluate(Linf(0, bounds=None), folder, {"protocol": "pgd40"}, **options)
+        return Measurement(
+            kind="clean",
+            key="clean",
+            name="clean",
+            title="Nothing changed",
+            description="The examples as they are.",
+            warnings=[Caution(code=code, message=text) for code, text in result.diagnostics if code not in NEXT_STEPS],
+            **checks.figures(result.robust.tolist(), self.candidate.sample),
+        )
+
+    def _threat(self, trial: Trial, known: Sequence[Caution]) -> Measurement:
+        threat, entry, sample, folder = trial.threat, trial.entry, self.candidate.sample, self.folder(trial)
+        config = {"protocol": entry.protocol, "certify": trial.wants_proof, "certify_seconds": entry.proof_seconds}
+        named = [part for text in trial.texts for part in ("--threat", text)] or self.main
+        options = {"attacks": trial.attacks, "surrogate": self.surrogate, "arguments": [*self.arguments, *named]}
+        result = self._evaluate(threat, folder, config, **options)
+        cautions = [Caution(code=code, message=text) for code, text in result.diagnostics]
+        proof = result.get("certification")
+        return Measurement(
+            kind="threat",
+            key=trial.key,
+            name=str(threat),
+            title=title_of(threat.name, sample.kind),
+            description=f"An attacker who knows the model may {threat.describe(kind=sample.kind)}.",
+            proved=proof and checks.share(proof["proved"], sample.count),
+            warnings=[caution for caution in cautions if caution not in known],
+            next_step=result.next_step,
+            threat=threat.to_dict(),
+            protocol=entry.protocol,
+            budget=as_json(result.budget),
+            folder=folder.name,
+            **checks.figures(result.robust.tolist(), sample),
+        )
+
+    def _corruption(self, name: str, severities: list[int]) -> Iterator[Measurement]:
+        candidate, request = self.candidate, self.candidate.subject.request
+        folder = self.out / WORK / candidate.folder(name, severities)
+        result = evaluate_corruptions(
+            candidate.subject.model,
+            candidate.examples,
+            corruptions=[name],
+            severities=severities,
+            seed=request.seed,
+            out=folder,
+            batch_size=request.evaluation.batch_size,
+            world=self.world,
+        )
+        for entry in result["corruptions"]:
+            severity = entry["severity"]
+            yield Measurement(
+                kind="corruption",
+                key=f"{name}-{severity}",
+                name=f"{name} {severity}",
+                title="JPEG" if name == "jpeg" else name.capitalize(),
+                description=CORRUPTIONS[name].description,
+                corruption=name,
+                severity=severity,
+                budget={"strength": entry["strength"], "seed": request.seed},
+                folder=folder.name,
+                **checks.figures(result.correct[name, severity].tolist(), candidate.sample),
+            )
+
+
+def _in_order(case: tuple[str, int]) -> tuple[int, int]:
+    return list(CORRUPTIONS).index(case[0]), case[1]

@@ -1,0 +1,127 @@
+"""What an audit is to test, and what must hold. docs/audit.md describes each key."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+
+from ironmargin.errors import InputError, check_choice
+from ironmargin.evaluation.config import PROTOCOLS
+from ironmargin.runs.yaml_files import read_yaml
+from ironmargin.runtime.user_code import names_code
+from ironmargin.settings import Settings, validated
+
+MAIN = "main"  # in a plan, the threat of the run or of the command line
+
+
+def parse_share(text: Any) -> float:
+    """Read 40% or 0.4. A bare 1 or 2 is refused: read as a share, it would let any drop pass."""
+    number, percent, rest = str(text).partition("%")
+    try:
+        share = float(number) / 100 if percent else float(number)
+    except ValueError:
+        share = math.nan
+    if rest.strip() or not (0 <= share < 1 or (percent and share == 1)):
+        raise InputError(f"{text!r} is not a share from 0% to 100%. Write it like 40%, 2.5% or 0.4.")
+    return round(share, 12)
+
+
+Share = Annotated[float | None, BeforeValidator(parse_share)]
+
+
+class _Section(Settings):
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_blanks(cls, given: Any) -> Any:
+        """A threshold left blank would otherwise be no threshold, and its check would vanish."""
+        if isinstance(given, Mapping) and (blank := [k for k in cls.model_fields if k in given and given[k] is None]):
+            raise ValueError(f"{blank[0]} has no value. Give it one, indented if it is on the next line, or remove it.")
+        return given
+
+
+class Thresholds(_Section):
+    min_accuracy: Share = None
+    min_worst_class: Share = None
+    max_drop: Share = None
+
+
+class ThreatEntry(Thresholds):
+    """Several texts in `threat` make a union."""
+
+    threat: tuple[str, ...] = Field(min_length=1)
+    protocol: str = "fast"
+    min_proved: Share = None
+    prove: bool = False
+    proof_seconds: float = Field(default=0.0, ge=0, allow_inf_nan=False)
+
+    @field_validator("threat", mode="before")
+    @classmethod
+    def _names_no_code(cls, value: Any) -> Any:
+        texts = [value] if isinstance(value, str) else value
+        if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+            raise ValueError(f"write it as --threat takes it, such as linf:8/255 with no space, and not as {value!r}.")
+        texts = [text.strip() for text in texts]
+        if files := [text for text in texts if names_code(text.lower())]:
+            raise ValueError(
+                f"{files[0]} is code, which a plan never makes us load. Write {MAIN} here, and if you trust that "
+                f"file, name it on the command line with --threat {files[0]}."
+            )
+        return tuple(texts)
+
+    @field_validator("protocol")
+    @classmethod
+    def _is_a_protocol(cls, value: str) -> str:
+        check_choice("protocol", value, PROTOCOLS)
+        return value
+
+
+class CorruptionEntry(Thresholds):
+    """The thresholds hold for each of its severities."""
+
+    corruption: str
+    severity: tuple[Annotated[int, Field(ge=1, le=5, strict=True)], ...] = Field(default=(1, 2, 3, 4, 5), min_length=1)
+
+    @field_validator("severity", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return value if isinstance(value, list | tuple) else [value]
+
+
+class Plan(_Section):
+    sample: int | None = Field(default=None, ge=1, strict=True)
+    seed: int | None = Field(default=None, ge=0, lt=2**63, strict=True)
+    clean: Thresholds = Thresholds()
+    threats: tuple[ThreatEntry, ...] = (ThreatEntry(threat=(MAIN,)),)
+    corruptions: tuple[CorruptionEntry, ...] = ()
+
+    @field_validator("sample", mode="before")
+    @classmethod
+    def _all_is_any_number(cls, value: Any) -> Any:
+        return 2**62 if value == "all" else value
+
+    @field_validator("threats", "corruptions", mode="before")
+    @classmethod
+    def _as_entries(cls, value: Any, field: ValidationInfo) -> Any:
+        """An entry without thresholds may be its name alone. A mistake is reported with its entry's number."""
+        kind, key = (ThreatEntry, "threat") if field.field_name == "threats" else (CorruptionEntry, "corruption")
+        if not isinstance(value, list | str):
+            raise ValueError(f"it must be a list. Begin each entry with `- {key}:`.")
+        entries = []
+        for number, entry in enumerate([value] if isinstance(value, str) else value, 1):
+            try:
+                entries.append(validated(kind, entry if isinstance(entry, Mapping) else {key: entry}))
+            except InputError as error:
+                raise ValueError(f"entry {number}: {error}") from None
+        return entries
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        content = read_yaml(path)
+        if not isinstance(content, Mapping) or not content:
+            raise InputError(f"{path} is not a plan. Write lines of `key: value`, such as `threats: [linf:8/255]`.")
+        try:
+            return validated(cls, content)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,126 @@
+"""`ironmargin audit`."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich.text import Text
+from typer import Argument, Exit, Option
+
+from ironmargin.cli import options
+from ironmargin.cli.rows import print_paragraphs, sentence
+from ironmargin.cli.subject import SubjectOptions, takes_subject
+from ironmargin.errors import InputError, check_choice
+from ironmargin.runtime.console import printable, show
+
+if TYPE_CHECKING:
+    from ironmargin.reporting.audit import Audit
+
+_STYLES = {"pass": "bold green", "fail": "bold red", "cannot tell": "bold yellow", None: "bold"}
+
+
+def _share(text: str) -> Any:
+    return Option(metavar="SHARE", help=text)
+
+
+@takes_subject
+def audit(
+    subject: SubjectOptions,
+    plan: Annotated[
+        Path | None,
+        Argument(metavar="[PLAN.yaml]", help="The threats, the sample and the thresholds.", show_default=False),
+    ] = None,
+    min_clean: Annotated[str | None, _share("The least clean accuracy that passes, such as 80%.")] = None,
+    min_robust: Annotated[str | None, _share("The least robust accuracy, under the run's or the named threat.")] = None,
+    min_proved: Annotated[str | None, _share("The least proved accuracy under that threat.")] = None,
+    min_worst_class: Annotated[str | None, _share("The least robust accuracy of any class under it.")] = None,
+    against: Annotated[
+        str | None, Option(metavar="MODEL|AUDIT", help="An earlier model, or its stored audit, to compare with.")
+    ] = None,
+    max_drop: Annotated[str | None, _share("The most robust accuracy that may be lost since then, such as 2%.")] = None,
+    protocol: Annotated[
+        str | None, Option(metavar="NAME", help="For that threat: fast (the default), autoattack or pgd40.")
+    ] = None,
+    attack: Annotated[
+        list[str] | None,
+        Option(metavar="FILE.py:FUNCTION", help="An attack of your own, under that threat. Repeatable."),
+    ] = None,
+    surrogate: Annotated[
+        str | None, Option(metavar="MODEL", help="A model that lends its gradients to one that has none.")
+    ] = None,
+    out: options.Out = None,
+    as_json: options.Json = False,
+) -> None:
+    """Test a model against every threat that suits it, and say whether it passes. The exit status is 3 if not."""
+    from ironmargin.auditing.plan import parse_share
+    from ironmargin.evaluation.config import PROTOCOLS
+
+    shares = {
+        "--min-clean": ("min_clean", min_clean),
+        "--min-robust": ("min_accuracy", min_robust),
+        "--min-proved": ("min_proved", min_proved),
+        "--min-worst-class": ("min_worst_class", min_worst_class),
+        "--max-drop": ("max_drop", max_drop),
+    }
+    given: dict[str, Any] = {}
+    for flag, (key, text) in shares.items():
+        try:
+            given |= {} if text is None else {key: parse_share(text)}
+        except InputError as error:
+            raise InputError(f"{flag}: {error}") from None
+    settings = subject.settings({"evaluation.protocol": protocol})
+    if (protocol := settings.get("evaluation.protocol")) is not None:
+        check_choice("protocol", protocol, PROTOCOLS)
+        given["protocol"] = protocol
+
+    from ironmargin.auditing.auditor import Order, audit_saved
+
+    shared = replace(subject, threat=None).arguments()
+    own = {flag: text for flag, (_, text) in shares.items()} | {"--against": against, "--protocol": protocol}
+    own |= {"--surrogate": surrogate, "--norm": subject.norm, "--eps": subject.eps, "--split": subject.split}
+    own |= {"--limit": subject.limit, "--sample": subject.sample, "--seed": subject.seed}  # type: ignore[dict-item]
+    pairs = [
+        *own.items(),
+        *(("--threat", each) for each in subject.threat or ()),
+        *(("--attack", a) for a in attack or ()),
+    ]
+    typed = [str(part) for pair in pairs if pair[1] is not None for part in pair]
+    order = Order(
+        subject.target,
+        settings,
+        given=given,
+        plan=plan,
+        against=against,
+        attacks=attack or (),
+        surrogate=surrogate,
+        out=out,
+        arguments=shared,
+        main=[part for each in subject.threat or () for part in ("--threat", each)],
+        command=["ironmargin", "audit", subject.target, *([str(plan)] if plan else []), *shared, *typed],
+    )
+    if (outcome := audit_saved(order)) is None:
+        return
+    result, folder = outcome
+    if as_json:
+        print(json.dumps(result.to_dict()))
+    else:
+        _print_audit(result)
+        show(f"Open {printable(folder / 'report.html')}. Beside it are audit.json, junit.xml and summary.md.")
+    raise Exit(result.exit_status)
+
+
+def _print_audit(audit: "Audit") -> None:
+    from ironmargin.reporting import audit_words
+    from ironmargin.reporting.tables import as_text
+
+    tables = ([Text(table.title, "dim"), Text(as_text(table))] for table in audit_words.tables(audit))
+    warnings = (sentence("Warning", "bold yellow", text) for text in audit_words.warnings(audit))
+    print_paragraphs(*tables, warnings, _checks(audit), [Text(audit_words.headline(audit), _STYLES[audit.verdict])])
+
+
+def _checks(audit: "Audit") -> Iterator[Text]:
+    for check in audit.checks:
+        label = "Unsure" if check.verdict == "cannot tell" else check.verdict.capitalize()
+        yield sentence(label, _STYLES[check.verdict], f"{check.name[0].upper()}{check.name[1:]}. {check.reason}")

@@ -1,0 +1,195 @@
+"""The result of an audit, as audit.json holds it. docs/audit.md describes each key."""
+
+from collections.abc import Sized
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from ironmargin.errors import InputError
+from ironmargin.runs.files import read_json, write_json
+from ironmargin.settings import validated
+
+FORMAT, FORMAT_VERSION = "ironmargin-audit", 1
+FILE_NAME, PICTURES, WORK = "audit.json", "pictures.safetensors", "work"
+NEWLY_WRONG_SHOWN = 8
+
+Verdict = Literal["pass", "fail", "cannot tell"]
+Flags = Annotated[str, Field(pattern="^[01]+$")]  # a character for each example
+
+
+class Figure(BaseModel):
+    """A share of the examples, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Caution(BaseModel):
+    """A warning. A program should test the `code`, since the wording of `message` may change."""
+
+    code: str
+    message: str
+
+
+class Change(BaseModel):
+    """The earlier model's accuracy, and the paired drop from it. The lists hold positions among the examples."""
+
+    before: float
+    drop: Figure
+    newly_wrong: list[int]
+    newly_right: list[int]
+    doubt: str | None = None  # why `before` may be too high
+    same_attacks: bool = True
+
+
+class Measurement(BaseModel):
+    """Which examples the model gets `right`: untouched, under one threat, or under one corruption at one severity.
+
+    `key` is the same in any audit that asks the same question. `next_step` is set if the attacks may have missed much.
+    """
+
+    kind: Literal["clean", "threat", "corruption"]
+    name: str
+    title: str
+    description: str
+    key: Annotated[str, Field(pattern="^[a-z0-9-]+$")]
+    accuracy: Figure
+    balanced_accuracy: float
+    worst_class: str
+    worst_class_accuracy: Figure
+    proved: Figure | None = None
+    change: Change | None = None
+    warnings: list[Caution] = []
+    next_step: str | None = None
+    threat: dict[str, Any] | None = None
+    protocol: str | None = None
+    budget: dict[str, Any] | None = None
+    corruption: str | None = None
+    severity: int | None = None
+    folder: Annotated[str, Field(pattern="^[a-z0-9-]+$")] | None = None
+    right: Flags
+
+
+class Check(BaseModel):
+    """One threshold on the measurement of that name. For "drop" it is a maximum, and otherwise a minimum."""
+
+    name: str
+    measurement: str
+    measure: Literal["accuracy", "worst-class", "proved", "drop"]
+    threshold: float
+    figure: Figure
+    verdict: Verdict
+    reason: str
+    examples_needed: int | None = None
+
+
+class Identity(BaseModel):
+    """A model. `sha256` is of its weights, or of its answers if they cannot be seen.
+
+    `network` is a hash of what else decides its answers: its settings, and the text of a file that defines it.
+    """
+
+    name: str
+    sha256: str
+    hashed: Literal["weights", "answers"]
+    network: str
+    notes: list[str] = []
+    audited: str | None = None  # the date of the stored audit that stands in for it
+
+    def is_same(self, other: "Identity") -> bool:
+        return self.hashed == "weights" and (self.sha256, self.network) == (other.sha256, other.network)
+
+
+class Sample(BaseModel):
+    """The examples. `sha256` is of their inputs and class names, and the last three lists have an entry for each."""
+
+    name: str
+    kind: str
+    input_shape: list[int]
+    split: str
+    size: int
+    selection: Literal["all", "first", "sample"]
+    seed: int
+    sha256: str
+    notes: list[str]
+    class_names: list[str]
+    absent_classes: list[str]  # those that the split has, and the sample lacks
+    indices: list[int]
+    labels: list[int]
+    sources: list[str]
+
+    @property
+    def count(self) -> int:
+        return len(self.indices)
+
+    def name_of(self, position: int) -> str:
+        return self.sources[position] or f"no. {self.indices[position]}"
+
+
+class PlanRecord(BaseModel):
+    """The plan's file, and what the command line changed in it."""
+
+    name: str
+    sha256: str
+    changes: list[str]
+
+
+class Audit(BaseModel):
+    """What `ironmargin audit` found. `verdict` is None if there were no thresholds."""
+
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    verdict: Verdict | None
+    date: str
+    checks: list[Check]
+    warnings: list[Caution]
+    not_tested: list[str]
+    model: Identity
+    against: Identity | None
+    plan: PlanRecord | None
+    command: list[str]
+    versions: dict[str, str]
+    hardware: str
+    measurements: list[Measurement] = Field(min_length=1)
+    data: Sample
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        lists: list[Sized] = [self.data.labels, self.data.sources, *(each.right for each in self.measurements)]
+        if any(len(each) != self.data.count for each in lists):
+            raise ValueError("its lists do not have an entry for each example.")
+        return self
+
+    @property
+    def exit_status(self) -> int:
+        """0 if every check passed or there was none, and otherwise 3."""
+        return 0 if self.verdict in (None, "pass") else 3
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        """Read an audit from its file, or from the folder that holds it."""
+        file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+        record = read_json(file)
+        if not is_audit(record) or not isinstance(version := record.get("format_version"), int):
+            raise InputError(f"{file} is not an audit. Give the {FILE_NAME} that `ironmargin audit` wrote.")
+        if version > FORMAT_VERSION:
+            raise InputError(f"{file} has format version {version}, which is newer than this ironmargin. Upgrade it.")
+        try:
+            return validated(cls, record)
+        except InputError as error:
+            raise InputError(f"{file} is damaged ({error}) Restore it from a copy.") from error
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the audit to a JSON file."""
+        write_json(Path(path), self.to_dict())
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON object that audit.json holds."""
+        return self.model_dump(mode="json")
+
+
+def is_audit(record: Any) -> bool:
+    return isinstance(record, dict) and record.get("format") == FORMAT

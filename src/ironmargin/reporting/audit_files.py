@@ -1,0 +1,73 @@
+"""An audit for others to read: a page, a Markdown summary, and JUnit XML for a CI system."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree import ElementTree
+
+from ironmargin.reporting import audit_words
+from ironmargin.reporting.audit import NEWLY_WRONG_SHOWN, Audit
+from ironmargin.reporting.audit_page import audit_page
+from ironmargin.reporting.tables import Table, as_markdown, markdown_text
+from ironmargin.runs.files import write_text
+from ironmargin.runtime.console import printable
+
+FILES = ("report.html", "summary.md", "junit.xml")
+
+
+def write_views(audit: Audit, folder: Path) -> None:
+    for name, text in zip(FILES, (audit_page(audit, folder), as_summary(audit), as_junit(audit)), strict=True):
+        write_text(folder / name, text)
+
+
+def as_summary(audit: Audit) -> str:
+    def bullets(title: str, lines: list[str]) -> str:
+        return f"## {title}\n\n" + "".join(f"- {markdown_text(line)}\n" for line in lines) if lines else ""
+
+    rows = [[check.verdict.capitalize(), check.name, check.reason] for check in audit.checks]
+    caption = "A check passes only if its whole 95% interval is on the right side of the threshold."
+    parts = [
+        f"# Robustness audit of {markdown_text(audit.model.name)}\n",
+        f"**{audit_words.headline(audit)}**\n",
+        as_markdown(Table("Checks", caption, ["Verdict", "Check", "Why"], "lll", rows)) if rows else "",
+        bullets("Warnings", list(audit_words.warnings(audit))),
+        *map(as_markdown, audit_words.tables(audit)),
+        bullets("Newly wrong", list(_newly_wrong(audit))),
+        bullets("Threats", [f"{each.name}: {each.description}" for each in audit_words.of_kind(audit, "threat")]),
+        bullets("Not tested", audit.not_tested),
+        bullets("Record", [f"{name}: {text}" for name, text in audit_words.facts(audit)]),
+    ]
+    return "\n".join(filter(None, parts))
+
+
+def _newly_wrong(audit: Audit) -> Iterator[str]:
+    for each in audit_words.of_kind(audit, "clean", "threat"):
+        if each.change and (wrong := each.change.newly_wrong):
+            more = f", and {len(wrong) - NEWLY_WRONG_SHOWN:,} more" if wrong[NEWLY_WRONG_SHOWN:] else ""
+            yield f"{each.name}: {', '.join(map(audit.data.name_of, wrong[:NEWLY_WRONG_SHOWN]))}{more}"
+
+
+def as_junit(audit: Audit) -> str:
+    """A case for each check. One that cannot tell is an error, since a CI system would take a skip for a pass."""
+
+    def add(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
+        # XML cannot hold control characters, even escaped.
+        return ElementTree.SubElement(parent, tag, {key: printable(value) for key, value in attributes.items()})
+
+    verdicts, root = Counter(check.verdict for check in audit.checks), ElementTree.Element("testsuites")
+    counts = {"tests": len(audit.checks) or 1, "failures": verdicts["fail"], "errors": verdicts["cannot tell"]}
+    suite = add(root, "testsuite", name="ironmargin audit", **counts, skipped=int(not audit.checks))
+    suite.set("timestamp", audit.date.removesuffix("+00:00"))
+    properties = add(suite, "properties")
+    for name, text in audit_words.facts(audit):
+        add(properties, "property", name=name, value=text)
+    for check in audit.checks:
+        case = add(suite, "testcase", classname="ironmargin.audit", name=check.name)
+        if check.verdict != "pass":
+            add(case, "failure" if check.verdict == "fail" else "error", type=check.verdict, message=check.reason)
+        add(case, "system-out").text = printable(check.reason)
+    if not audit.checks:  # some systems refuse a report with no case in it
+        case = add(suite, "testcase", classname="ironmargin.audit", name="thresholds")
+        add(case, "skipped", message=audit_words.headline(audit))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode() + "\n"

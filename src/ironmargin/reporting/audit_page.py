@@ -1,0 +1,41 @@
+"""The page of an audit, for a reader who knows neither the model nor the field."""
+
+from pathlib import Path
+
+from PIL import Image
+
+from ironmargin.formatting import last_part
+from ironmargin.reporting import audit_words
+from ironmargin.reporting.audit import NEWLY_WRONG_SHOWN, PICTURES, WORK, Audit, Measurement
+from ironmargin.reporting.examples import Example, read_examples
+from ironmargin.reporting.page import render
+from ironmargin.runs.files import read_tensors
+from ironmargin.runs.results import EvaluationRecord
+
+_EXAMPLES_SHOWN = 3
+
+
+def audit_page(audit: Audit, folder: Path) -> str:
+    """`folder` is the audit's. If only audit.json was kept, the page has no pictures."""
+    saved = read_tensors(folder / PICTURES) if (folder / PICTURES).is_file() else {}
+    threats, data = audit_words.of_kind(audit, "threat"), audit.data
+    return render(
+        "audit.html",
+        title=f"Audit of {last_part(audit.model.name)}",
+        audit=audit,
+        words=audit_words,
+        data_name=last_part(data.name),
+        noun={"image": "image", "table": "row"}.get(data.kind, "example"),
+        clean=audit.measurements[0],
+        threats=threats,
+        by_name={each.name: each for each in audit.measurements},
+        examples={each.key: _examples(each, folder) for each in threats},
+        names=dict(zip(data.indices, data.sources, strict=True)),
+        pictures={name: Image.fromarray(image.movedim(0, -1).squeeze(-1).numpy()) for name, image in saved.items()},
+        newly_wrong_shown=NEWLY_WRONG_SHOWN,
+    )
+
+
+def _examples(found: Measurement, folder: Path) -> list[Example]:
+    file = folder / WORK / str(found.folder) / "evaluation.json"
+    return read_examples(file.parent, EvaluationRecord.load(file))[:_EXAMPLES_SHOWN] if file.is_file() else []

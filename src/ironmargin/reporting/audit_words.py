@@ -1,0 +1,173 @@
+"""An audit in sentences and tables, the same in the terminal, in Markdown and on the page."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+
+from ironmargin.formatting import SPLITS, counted, percent, points
+from ironmargin.reporting.audit import Audit, Figure, Identity, Measurement
+from ironmargin.reporting.tables import Table
+from ironmargin.runtime.tasks import is_imbalanced
+
+_TITLES = {
+    "linf": "Small changes to every {part}",
+    "l2": "Small changes, spread freely over the {part}s",
+    "l1": "Larger changes to a few {part}s",
+    "patch": "A sticker",
+    "spatial": "A tilt and a shift",
+    "union": "Any one of several attacks",
+}
+
+
+def title_of(threat: str, kind: str) -> str:
+    """A heading for the threat of that name, on data of that kind."""
+    other = "Small changes to the {part}s" if kind == "table" or threat[1:2].isdigit() else "A threat of your own"
+    return _TITLES.get(threat, other).format(part={"image": "pixel", "table": "column"}.get(kind, "value"))
+
+
+def gloss(found: Measurement, kind: str) -> str:
+    """What a radius means on an image, for those whom a norm tells nothing."""
+    threat = found.threat or {}
+    if kind != "image" or threat.get("scale") is not None or "code" in threat:
+        return ""
+    whole = "the way from black to white"
+    if threat["norm"] == "linf":
+        return f"That is {percent(threat['eps'])} of {whole}."
+    if threat["norm"] == "l1":
+        return f"That is enough to take {threat['eps']:g} values all {whole}, or more of them a shorter way."
+    if threat["norm"] == "l2":
+        each = percent(min(threat["eps"] / 10, 1))
+        return f"That is enough to take 100 values {each} of {whole}, or fewer of them further, or more less far."
+    return ""
+
+
+def headline(audit: Audit) -> str:
+    counts, total = Counter(check.verdict for check in audit.checks), len(audit.checks)
+    if audit.verdict is None:
+        return "No verdict: no thresholds were set, so this audit only reports."
+    if audit.verdict == "pass":
+        return f"Pass: the model met {'its one threshold' if total == 1 else f'all {total} thresholds'}."
+    unsure = counts["cannot tell"]
+    if audit.verdict == "fail":
+        rest = f", and {unsure} could not be decided" if unsure else ""
+        return f"Fail: {counts['fail']} of {counted(total, 'check')} failed{rest}."
+    return f"Cannot tell: {unsure} of {counted(total, 'check')} could not be decided, so this is not a pass."
+
+
+def interval(figure: Figure) -> str:
+    return f"{percent(figure.low)} to {percent(figure.high)}"
+
+
+def gain(drop: Figure) -> tuple[str, str]:
+    """A drop as a signed change in points, and its interval."""
+    value, low, high = (points(-each, signed=True) for each in (drop.value, drop.high, drop.low))
+    return value, f"{low} to {high}"
+
+
+def has_imbalance(audit: Audit) -> bool:
+    return is_imbalanced(Counter(audit.data.labels).values())
+
+
+def of_kind(audit: Audit, *kinds: str) -> list[Measurement]:
+    return [each for each in audit.measurements if each.kind in kinds]
+
+
+def by_corruption(audit: Audit) -> list[dict[int, Measurement]]:
+    """Each corruption's measurements, by severity."""
+    found: dict[str | None, dict[int, Measurement]] = {}
+    for each in of_kind(audit, "corruption"):
+        found.setdefault(each.corruption, {})[each.severity or 0] = each
+    return list(found.values())
+
+
+def severities(audit: Audit) -> list[int]:
+    return sorted({severity for each in by_corruption(audit) for severity in each})
+
+
+def tables(audit: Audit) -> Iterator[Table]:
+    rows, proofs = of_kind(audit, "clean", "threat"), any(each.proved for each in audit.measurements)
+    columns = {
+        "Threat": ["none" if each.kind == "clean" else each.name for each in rows],
+        "Accuracy": [percent(each.accuracy.value) + ("?" if each.next_step else "") for each in rows],
+        "95% interval": [interval(each.accuracy) for each in rows],
+        "Balanced": [percent(each.balanced_accuracy) for each in rows] if has_imbalance(audit) else [],
+        "Worst class": [f"{percent(each.worst_class_accuracy.value)} ({each.worst_class})" for each in rows],
+        "Proved": [percent(each.proved.value) if each.proved else "" for each in rows] if proofs else [],
+    }
+    columns = {name: cells for name, cells in columns.items() if cells}
+    protocols = " and ".join(dict.fromkeys(each.protocol for each in rows if each.protocol))
+    caption = f"On {examples(audit)}" + (f", by the {protocols} protocol." if protocols else ".")
+    caption += " A figure with a ? may be far too high." if any(each.next_step for each in rows) else ""
+    align = "".join("l" if name in ("Threat", "Worst class") else "r" for name in columns)
+    yield Table("Accuracy under attack", caption, list(columns), align, list(zip(*columns.values(), strict=True)))
+    if audit.against:
+        yield changes(audit, [each for each in audit.measurements if each.kind != "corruption" or _stands_out(each)])
+    if levels := severities(audit):
+        cells = [
+            [
+                next(iter(found.values())).title,
+                *(percent(found[n].accuracy.value) if n in found else "" for n in levels),
+            ]
+            for found in by_corruption(audit)
+        ]
+        caption = "These do not adapt to the model, so they are not attacks. Severity 1 is slight, and 5 severe."
+        header = ["Severity", *map(str, levels)]
+        yield Table("Accuracy on poor pictures", caption, header, "l" + "r" * len(levels), cells)
+
+
+def _stands_out(found: Measurement) -> bool:
+    return found.change is not None and found.change.drop.low > 0
+
+
+def changes(audit: Audit, measurements: list[Measurement]) -> Table:
+    assert audit.against is not None
+    rows = []
+    for each in measurements:
+        name, now = "none" if each.kind == "clean" else each.name, percent(each.accuracy.value)
+        if change := each.change:
+            counts = [f"{len(positions):,}" for positions in (change.newly_wrong, change.newly_right)]
+            rows.append([name, percent(change.before), now, *gain(change.drop), *counts])
+        else:
+            rows.append([name, "not measured", now, "", "", "", ""])
+    caption = "On the same examples. Changes are in percentage points."
+    caption += " A corruption is listed only if it got worse by more than chance." if severities(audit) else ""
+    header = ["Threat", "Before", "Now", "Change", "95% interval", "Newly wrong", "Newly right"]
+    return Table(f"Against {audit.against.name}", caption, header, "lrrrrrr", rows)
+
+
+def warnings(audit: Audit) -> Iterator[str]:
+    """Each once, with the threats that it concerns."""
+    yield from (warning.message for warning in audit.warnings)
+    concerns: dict[str, list[str]] = {}
+    for each in of_kind(audit, "threat"):
+        for warning in each.warnings:
+            concerns.setdefault(warning.message, []).append(each.name)
+    yield from (f"Under {' and '.join(names)}: {message}" for message, names in concerns.items())
+    if audit.plan and audit.plan.changes:
+        yield f"The command line departed from the plan: {'; '.join(audit.plan.changes)}."
+
+
+def examples(audit: Audit) -> str:
+    data = audit.data
+    taken = {"all": "all", "first": f"the first {data.count:,} of", "sample": f"a random {data.count:,} of"}
+    return f"{taken[data.selection]} {data.size:,} {SPLITS.get(data.split, data.split)} examples of {data.name}"
+
+
+def facts(audit: Audit) -> Iterator[tuple[str, str]]:
+    def model(identity: Identity) -> str:
+        stored = f", as audited on {identity.audited[:10]}" if identity.audited else ""
+        return " ".join(
+            [f"{identity.name}{stored}. SHA-256 of its {identity.hashed}: {identity.sha256}.", *identity.notes]
+        )
+
+    data, described = audit.data, examples(audit)
+    yield "Date", audit.date.replace("T", " ").replace("+00:00", " UTC")
+    yield "Model", model(audit.model)
+    if audit.against:
+        yield "Earlier model", model(audit.against)
+    described = f"{described[0].upper()}{described[1:]}, seed {data.seed}. SHA-256 of the examples: {data.sha256}."
+    yield "Data", " ".join([described, *data.notes])
+    yield "Plan", f"{audit.plan.name}. SHA-256: {audit.plan.sha256}." if audit.plan else "None: the default checks."
+    yield "Software", ", ".join(f"{name} {version}" for name, version in audit.versions.items())
+    yield "Hardware", audit.hardware
+    yield "Command", shlex.join(audit.command)
