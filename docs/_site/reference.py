@@ -37,7 +37,8 @@ LIMITS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 def python(module_name):
     module = import_module(module_name)
     found = {name: value for name in module.__all__ if not inspect.ismodule(value := getattr(module, name))}
-    names = sorted(found, key=lambda name: (inspect.isclass(found[name]), name.lower()))
+    # Functions come first, and a base class before its subclasses.
+    names = sorted(found, key=lambda name: (inspect.isclass(found[name]), bool(_bases(found[name])), name.lower()))
     if module is not im:
         names = [name for name in names if name not in im.__all__]  # described once, under its shortest name
         return f"```{{eval-rst}}\n.. automodule:: {module_name}\n```\n" + _entries(module, names)
@@ -63,9 +64,13 @@ def _entries(module, names):
     return "```{eval-rst}\n" + "\n".join(lines) + "\n```\n"
 
 
+def _bases(value):
+    return [base for base in getattr(value, "__mro__", ())[1:] if base.__name__ in im.__all__]
+
+
 def _members(kind):
     """The documented methods and properties that the class does not have from a public base."""
-    public = [base for base in kind.__mro__[1:] if base.__name__ in im.__all__ or "ironmargin" not in base.__module__]
+    public = _bases(kind) + [base for base in kind.__mro__ if not base.__module__.startswith("ironmargin")]
     return [
         name
         for name, member in inspect.getmembers(kind, lambda m: inspect.isroutine(m) or inspect.isdatadescriptor(m))
@@ -84,7 +89,7 @@ def _command(name, command):
     context = command.context_class(command, info_name=name)
     usage = " ".join([name, *command.collect_usage_pieces(context)])
     records = [record for parameter in command.params if (record := parameter.get_help_record(context))]
-    rows = [(f"`{flag}`", _escaped(text)) for flag, text in records]
+    rows = [(f"`{re.sub(r' +<.*>$', '', flag)}`", _escaped(text)) for flag, text in records]
     description = _escaped(inspect.cleandoc(command.help).replace("\b", ""))
     return f"## {name}\n\n{description}\n\n```text\n{usage}\n```\n\n" + _table(["Option", "Meaning"], rows)
 
@@ -104,7 +109,7 @@ def settings():
 
 
 def _section(prefix, kind, fields):
-    flags = {key: f" Also `--{name.replace('_', '-')}`." for name, key in FLAG_KEYS.items()}
+    flags = {key: f" Flag: `--{name.replace('_', '-')}`." for name, key in FLAG_KEYS.items()}
     meanings, rows = _described(kind), []
     for key, field in fields.items():
         if key not in meanings:
@@ -115,18 +120,21 @@ def _section(prefix, kind, fields):
             for name, sign in LIMITS.items()
             if (bound := getattr(rule, name, None)) is not None and bound < 2**32
         ]
-        values = " ".join([_values(field.annotation), " and ".join(limits)])
-        meaning = _escaped(meanings.get(key, "")) + flags.get(prefix + key, "")
-        rows.append((f"`{prefix}{key}`", meaning, values, _default(field.default)))
-    return _table(["Key", "Meaning", "Values", "Default"], rows)
+        values = " ".join([_values(field.annotation), " and ".join(limits)]).strip()
+        facts = f"Takes {values}. Default: {_default(field.default)}.{flags.get(prefix + key, '')}"
+        rows.append((f"`{prefix}{key}`", f"{_escaped(meanings.get(key, ''))}<br>{facts}"))
+    return _table(["Key", "Meaning"], rows)
 
 
 def _objective():
     """The options are the constructors' arguments."""
     common = option_names(im.Objective)
     meanings, defaults = _described(im.Objective), inspect.signature(im.Objective).parameters
-    rows = [("`objective.name`", "A name from the table below. Also `--objective`.", _default(DEFAULT_OBJECTIVE))]
-    rows += [(f"`objective.{key}`", _escaped(meanings[key]), _default(defaults[key].default)) for key in common]
+    rows = [
+        ("`objective.name`", f"A name from the next table.<br>Default: `{DEFAULT_OBJECTIVE}`. Flag: `--objective`.")
+    ]
+    for key in common:
+        rows.append((f"`objective.{key}`", f"{_escaped(meanings[key])}<br>Default: {_default(defaults[key].default)}."))
     own = []
     for name, kind in OBJECTIVES.items():
         parameters = inspect.signature(kind).parameters
@@ -136,7 +144,7 @@ def _objective():
         [
             "These are the constructors' defaults. The trainer chooses a [cheaper attack](../configuration.md), and an "
             "objective's `trainer_defaults` may change others.\n",
-            _table(["Key", "Meaning", "Default"], rows),
+            _table(["Key", "Meaning"], rows),
             _table(["Name", "Class", "Its own options, with their defaults"], own),
         ]
     )
@@ -153,7 +161,7 @@ def _values(annotation):
     if origin is Annotated:
         return _values(parts[0])
     if origin is Literal:
-        return ", ".join(f"`{part}`" for part in parts)
+        return " or ".join(f"`{part}`" for part in parts)
     if origin in (tuple, list):
         return "a pair" if origin is tuple and ... not in parts else "a list"
     if parts and origin is not dict:

@@ -47,7 +47,7 @@ class TRADES(_Regularised):
         From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss.
 
     Example:
-        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.tensor([0, 1, 2, 0, 1, 2])
+        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.arange(6) % 3
         >>> objective = im.TRADES(im.Linf(8 / 255), beta=6)
         >>> objective(model, x, y).backward()
     """
@@ -92,7 +92,7 @@ class MART(_Regularised):
         From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss.
 
     Example:
-        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.tensor([0, 1, 2, 0, 1, 2])
+        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.arange(6) % 3
         >>> objective = im.MART(im.Linf(8 / 255))
         >>> objective(model, x, y).backward()
     """
@@ -131,7 +131,7 @@ class SCORE(_Regularised):
         From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss.
 
     Example:
-        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.tensor([0, 1, 2, 0, 1, 2])
+        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.arange(6) % 3
         >>> objective = im.SCORE(im.Linf(8 / 255))
         >>> objective(model, x, y).backward()
     """

@@ -79,7 +79,7 @@ class AdvCompSum(_Smooth):
         From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss.
 
     Example:
-        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.tensor([0, 1, 2, 0, 1, 2])
+        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.arange(6) % 3
         >>> objective = im.AdvCompSum(im.Linf(8 / 255), nu=2)
         >>> objective(model, x, y).backward()
     """
@@ -125,7 +125,7 @@ class PSAL(_Smooth):
         From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss.
 
     Example:
-        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.tensor([0, 1, 2, 0, 1, 2])
+        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.arange(6) % 3
         >>> objective = im.PSAL(im.Linf(8 / 255), form="max")
         >>> objective(model, x, y).backward()
     """

@@ -27,7 +27,7 @@ class AdversarialTraining(Objective):
         From `objective(model, x, y)`, with x [B, ...] and y [B] or [B, n], the mean loss. The clean term is 0.
 
     Example:
-        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.tensor([0, 1, 2, 0, 1, 2])
+        >>> model, x, y = torch.nn.Linear(4, 3), torch.rand(6, 4), torch.arange(6) % 3
         >>> objective = im.AdversarialTraining(im.Linf(8 / 255), loss=im.losses.sum_loss)
         >>> objective(model, x, y).backward()
     """
