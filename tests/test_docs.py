@@ -15,6 +15,7 @@ from ironmargin.runs.yaml_files import parse_yaml
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIALS = sorted(ROOT.glob("docs/tutorials/*.md"))
 
 
 def blocks(page, languages):
@@ -28,7 +29,11 @@ def pages_with(languages):
 
 def commands(page):
     """The arguments of each `ironmargin` command in the page's shell blocks."""
-    for line in "".join(blocks(page, "sh|bash|console|shell")).replace("\\\n", " ").splitlines():
+    return commands_in("".join(blocks(page, "sh|bash|console|shell")))
+
+
+def commands_in(script):
+    for line in script.replace("\\\n", " ").splitlines():
         if found := re.search(r"(?:^|[/$]\s?|-m )ironmargin (.*)", line):
             yield shlex.split(re.split(r" [|>] ", found[1])[0], comments=True)
 
@@ -43,7 +48,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
         exec(compile(code, str(page), "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES + TUTORIALS if any(commands(page))], ids=lambda p: p.name)
 def test_commands_parse(page):
     group = typer.main.get_command(app)
     for name, *arguments in commands(page):
@@ -64,6 +69,40 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch, cli):
         assert cli(*command, *shorter.get(command[0], [])).code == 0
 
 
+BRIEF_RUN = "--epochs 1 --set validation.examples=20 --set evaluation.limit=4 --set evaluation.radii=none"
+SHORTER = {
+    "train": f"{BRIEF_RUN} --set evaluation.certify_seconds=0",
+    "compare": f"{BRIEF_RUN} --set evaluation.protocol=pgd40 --seeds 2",
+    "certify": "--limit 4",
+    "audit": "--sample 4 --protocol pgd40",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.name)
+def test_a_tutorial_can_be_followed(page, tmp_path, monkeypatch, cli, capsys):
+    """Step by step in an empty folder, with little training. The figures then differ, but the rows must be there."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    namespace, printed = {"__name__": "__main__"}, ""
+    steps = re.findall(r"(?:<!-- save as (\S+) -->\n)?^```(\w+)\n(.*?)^```", page.read_text(), re.S | re.M)
+    for file, language, code in steps:
+        if file:
+            Path(file).write_text(code)
+        elif language == "python":
+            exec(compile(code, str(page), "exec"), namespace)
+            printed = capsys.readouterr().out
+        elif language == "sh":
+            results = [cli(*command, *SHORTER.get(command[0], "").split()) for command in commands_in(code)]
+            # So little training passes no audit.
+            assert results and all(result.code in (0, 3) for result in results), results
+            printed = "".join(result.out + result.err for result in results)
+        else:
+            labels = re.findall(r"^ *([A-Za-z]\S*(?: \S+)*?)  ", code, re.M)
+            assert [label for label in labels if label not in printed] == [], printed
+    assert steps and any(tmp_path.glob("runs/*/*.json"))
+
+
 def test_the_configuration_page_is_valid_and_whole():
     page = ROOT / "docs" / "configuration.md"
     (example,) = blocks(page, "yaml")
@@ -73,7 +112,7 @@ def test_the_configuration_page_is_valid_and_whole():
             assert f"`{key}`" in page.read_text()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + TUTORIALS, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
