@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+import ironmargin as im
 from benchmarks import cifar
 from benchmarks.usual_training import BETA, nesterov, trades_step
 from ironmargin.config.settings import nested, parse_config
 from ironmargin.models import ModelConfig, build_model
+from ironmargin.runtime.devices import has_bfloat16
 from ironmargin.runtime.world import World
 from ironmargin.training.augment import augment
 from ironmargin.workflows.plan import make_plan
@@ -38,6 +40,22 @@ def ours(settings: Mapping[str, Any], device: torch.device, run_steps: int = 10_
     with World.join(str(device)) as world, plan.ready(world) as (stepper, batches):
         for step in itertools.count():
             yield stepper(step, batches.at(step), stepper.schedule.objective_at(step, []))
+
+
+def own_loop(spec: str, batch_size: int, device: torch.device) -> Iterator[Any]:
+    """Our objective in the plain loop of `torchattacks` below, under autocast where there is hardware for it."""
+    torch.backends.cudnn.benchmark = True
+    model, objective = network(spec).to(device), im.TRADES(im.Linf(cifar.EPS), beta=BETA, attack_steps=ATTACK_STEPS)
+    x, y = (part.to(device) for part in random_images(batch_size))
+    optimiser = nesterov(model, RATE)
+    while True:
+        with torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device)):
+            loss = objective(model, x / 255, y)
+        optimiser.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimiser.step()
+        yield loss.detach()
 
 
 def torchattacks(spec: str, batch_size: int, device: torch.device, augmentations: Sequence[str] = ()) -> Iterator[Any]:

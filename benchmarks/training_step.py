@@ -47,6 +47,7 @@ def contenders(spec: str, batch_size: int, device: torch.device) -> dict[str, Co
         "torchattacks": partial(step_contenders.torchattacks, spec, batch_size, device),
         "ART": partial(step_contenders.art, spec, batch_size, device),
         **{name: partial(step_contenders.ours, common | changes, device) for name, changes in variants.items()},
+        "ours, own loop": partial(step_contenders.own_loop, spec, batch_size, device),
     }
 
 

@@ -11,6 +11,7 @@ from ironmargin.attacks import scores
 from ironmargin.attacks.fab import Plane
 from ironmargin.attacks.layers import QuickLayers
 from ironmargin.attacks.search import Search
+from ironmargin.attacks.survey import watch
 from ironmargin.attacks.target import Target
 from ironmargin.runtime.guards import attacking
 from ironmargin.threats.lp import region_around
@@ -48,7 +49,7 @@ def convolutional(channels=3, examples=40, **options):
 def test_quick_layers_give_the_models_logits_and_gradient(options):
     model, x, _ = convolutional(**options)
     x.requires_grad_()
-    with QuickLayers():
+    with QuickLayers(watch(model, x)):
         quick = model(x)
     plain = model(x)
     torch.testing.assert_close(quick, plain)

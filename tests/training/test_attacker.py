@@ -26,7 +26,9 @@ def problem(device="cpu"):
 
 
 def attacker(model, *, bfloat16=False, compile=False, total_steps=1):
-    return Attacker(model, bfloat16=bfloat16, compile=compile, total_steps=total_steps)
+    return Attacker(
+        model, dtype=torch.bfloat16 if bfloat16 else torch.float32, compile=compile, total_steps=total_steps
+    )
 
 
 def gain(objective, model, x, y, x_adv):

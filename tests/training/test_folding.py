@@ -2,9 +2,11 @@ import pytest
 import torch
 from torch import nn
 
+from ironmargin.attacks.frozen import FastForm
+from ironmargin.attacks.layers import QuickLayers
+from ironmargin.attacks.survey import watch
 from ironmargin.models.cnn import cnn
 from ironmargin.models.wrn import WideResNet
-from ironmargin.training.folding import Folded, find_layers
 
 
 class Wired(nn.Module):
@@ -84,19 +86,19 @@ def output_and_gradient(model, x):
 @pytest.mark.parametrize("name", MODELS)
 def test_outputs_and_input_gradients_are_the_models_own_after_its_weights_move(name):
     make, foldable = MODELS[name]
-    model, x = make().double().eval(), torch.rand(4, 3, 8, 8, dtype=torch.float64)
-    layers = find_layers(model, x[:2])
-    assert sum(layer.norm is not None for layer in layers) == foldable
+    model, x = make().double().eval().requires_grad_(False), torch.rand(4, 3, 8, 8, dtype=torch.float64)
+    fast = FastForm(lambda x: model(x).flatten(1).clone())
+    survey = fast.survey(x[:2])
+    assert sum(survey.usable and layer.norm is not None for layer in survey.layers) == foldable
     scramble(model)
-    with Folded(layers):
-        folded = output_and_gradient(model, x)
-    torch.testing.assert_close(folded, output_and_gradient(model, x))
+    fast.prepare(survey)
+    torch.testing.assert_close(output_and_gradient(fast, x), output_and_gradient(lambda x: model(x).flatten(1), x))
 
 
 @pytest.mark.parametrize("name", ["cnn", "wrn"])
 def test_no_norm_runs_as_such(name):
     model, x = MODELS[name][0]().eval(), torch.rand(2, 3, 8, 8)
-    folded = Folded(find_layers(model, x))
+    folded = QuickLayers(watch(model, x))
     with torch.profiler.profile() as profile, folded:
         model(x)
     names = {event.name for event in profile.events()}
@@ -110,7 +112,7 @@ def test_a_layer_kept_out_of_autocast_stays_in_float32():
             return norm(conv(x))
 
     model, x = Wired(in_float32).eval(), torch.rand(2, 3, 8, 8)
-    with torch.autocast("cpu"), Folded(find_layers(model, x)):
+    with torch.autocast("cpu"), QuickLayers(watch(model, x), narrow=torch.bfloat16):
         folded = model(x)
     torch.testing.assert_close(folded, model(x))
 
@@ -123,7 +125,7 @@ def test_a_norm_that_no_layer_absorbs_keeps_its_inputs_layout_and_precision(layo
     scramble(model)
     with torch.autocast("cpu", enabled=autocast):
         expected = model(x)
-        with Folded(find_layers(model, x)):
+        with QuickLayers(watch(model, x)):
             folded = model(x)
     torch.testing.assert_close(folded, expected, check_stride=True)
 
@@ -131,6 +133,6 @@ def test_a_norm_that_no_layer_absorbs_keeps_its_inputs_layout_and_precision(layo
 def test_a_norm_in_training_mode_uses_the_batchs_statistics():
     model, x = Wired(lambda conv, norm, x: norm(conv(x))).train(), torch.rand(2, 3, 8, 8)
     scramble(model)
-    with Folded(find_layers(model, x)):
+    with QuickLayers(watch(model, x)):
         folded = model(x)
     torch.testing.assert_close(folded, model(x))

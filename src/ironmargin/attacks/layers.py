@@ -1,5 +1,6 @@
-"""Run a model's convolutions and linear layers the quick way, without touching the model."""
+"""A frozen model's calls to torch, rewritten to give the same answers sooner."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-THIN = 4  # input channels: an image's, as opposed to a hidden layer's
+from ironmargin.attacks.survey import LINEAR_MAPS, Norm, Survey, is_at_an_end, linear_arguments
+
 FLATTENERS = (Tensor.flatten, torch.flatten, Tensor.view, Tensor.reshape, Tensor.mean, functional.adaptive_avg_pool2d)
+UNFORESEEN = "The model did not run as it did when it was surveyed."
 
 
 def _pair(value: int | Sequence[int]) -> tuple[int, int]:
@@ -40,66 +43,138 @@ class _ThinConvolution(torch.autograd.Function):
         return functional.fold(patches, *ctx.geometry), None, None, None, None
 
 
-class QuickLayers(TorchFunctionMode):
-    """Within this mode, convolutions run channels-last, and the first and last layers stay out of autocast.
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    is_thin = x.requires_grad and x.is_cpu and is_at_an_end(x, torch.conv2d) and not weight.requires_grad
+    is_plain = groups == 1 and _pair(dilation) == (1, 1) and not isinstance(padding, str)
+    if is_thin and is_plain and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling():
+        return _ThinConvolution.apply(x, weight, bias, _pair(stride), _pair(padding))
+    return torch.conv2d(_channels_last(x), weight, bias, stride, padding, dilation, groups)
 
-    bfloat16 resolves a pixel to about 1/255 and a logit to about 1/30, too coarsely for a search.
-    The mode also counts, over its lifetime, the layers' `outputs` and the `products` that autocast may take.
+
+class _Unread(Tensor):
+    """Stands for a layer's output, which folding never computes. It has no values, so only the norm can take it."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(UNFORESEEN)
+
+    @property
+    def requires_grad(self) -> bool:  # type: ignore[override]
+        raise RuntimeError(UNFORESEEN)  # whoever asks is about to hook its gradient
+
+
+def _affines(norms: list[Norm]) -> dict[int, tuple[Norm, Tensor, Tensor]]:
+    """The scale and shift, each [channels], that each norm amounts to, in a few operators for all of them."""
+    if not norms:
+        return {}
+    weights = [torch.ones_like(norm.running_var) if norm.weight is None else norm.weight for norm in norms]
+    biases = [torch.zeros_like(norm.running_var) if norm.bias is None else norm.bias for norm in norms]
+    variances = torch._foreach_add([norm.running_var for norm in norms], [norm.eps for norm in norms])
+    scales = torch._foreach_div(weights, torch._foreach_sqrt(variances))
+    shifts = torch._foreach_addcmul(biases, [norm.running_mean for norm in norms], scales, -1)
+    return {id(each[0].running_mean): each for each in zip(norms, scales, shifts, strict=True)}
+
+
+class QuickLayers(TorchFunctionMode):
+    """Inside `with QuickLayers(survey):` the model uses its weights of this moment, prepared once.
+
+    A norm in eval mode is folded into the layer before it, or else becomes one multiply-add, and convolutions run
+    channels-last. A pass that reads or keeps an output that was folded away raises a RuntimeError.
+
+    `narrow` is the type of the autocast that passes may run in. `exact_ends` keeps the first and last layers out of
+    it: bfloat16 resolves a pixel to about 1/255 and a logit to about 1/30, too coarsely for a search.
     """
 
-    def __init__(self) -> None:
+    @torch.no_grad()
+    def __init__(self, survey: Survey, *, narrow: torch.dtype | None = None, exact_ends: bool = False) -> None:
         super().__init__()
-        self.outputs = 0
-        self.products = 0
+        self.channels_last, self.exact_ends = survey.channels_last, exact_ends
+        self.compiles = False  # whether torch.compile is ours. A model's own is left alone.
+        self.affines = _affines(survey.norms)  # keyed by id, since torch.compile cannot look up a tensor
+        self.layers = {}
+        for layer in survey.layers:
+            weight, bias = layer.weight, layer.bias
+            if layer.norm is not None:
+                _, scale, shift = self.affines[id(layer.norm.running_mean)]
+                weight = weight * scale.view(-1, *[1] * (weight.ndim - 1))
+                bias = shift if bias is None else torch.addcmul(shift, bias, scale)
+            if weight.ndim == 4 and self.channels_last:
+                weight = weight.contiguous(memory_format=torch.channels_last)
+            narrowed = weight, bias
+            if narrow is not None and weight.dtype == torch.float32:
+                narrowed = weight.to(narrow), None if bias is None else bias.to(narrow)
+            self.layers[id(layer.weight)] = layer, (weight, bias), narrowed
+        self.awaited: dict[int, tuple[Tensor, Tensor]] = {}  # for each norm: the input it should get, and its output
+        self.unread: list[weakref.ref[Tensor]] = []
+
+    def check_pass(self) -> None:
+        """Call it after each pass."""
+        self.awaited.clear()
+        unread, self.unread = self.unread, []
+        if any(reference() is not None for reference in unread):
+            raise RuntimeError(UNFORESEEN)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and not self.compiles:
             return func(*args, **kwargs)
-        if func is torch.conv2d and not kwargs:
-            return self._convolve(*args)
-        if func is functional.linear and not kwargs:
-            return self._multiply(*args)
-        if func in FLATTENERS and args and args[0].requires_grad and args[0].ndim == 4 and args[0].stride(1) == 1:
-            args[0].register_hook(_channels_last)  # a gradient in the other layout slows every layer it meets
-        if func is Tensor.view and not args[0].is_contiguous():
-            try:
-                return func(*args, **kwargs)
-            except RuntimeError:  # the model flattens feature maps that it expects to be channels-first
-                return func(args[0].contiguous(), *args[1:], **kwargs)
+        if func in LINEAR_MAPS:
+            x = linear_arguments(*args, **kwargs)[0]
+            if self.exact_ends and torch.is_autocast_enabled(x.device.type) and is_at_an_end(x, func):
+                with torch.autocast(x.device.type, enabled=False):
+                    return self._layer(func, *linear_arguments(*args, **kwargs), widen=True)
+            return self._layer(func, *linear_arguments(*args, **kwargs))
+        if func is functional.batch_norm:
+            return self._norm(args[0], Norm(*args[1:], **kwargs))
+        if self.channels_last and func in FLATTENERS and args:
+            return self._flatten(func, *args, **kwargs)
         return func(*args, **kwargs)
 
-    def _convolve(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: int = 1,
+    def _layer(
+        self, func: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: Any, options: Any, widen: bool = False
     ) -> Tensor:
-        if x.ndim != 4:
-            return torch.conv2d(x, weight, bias, stride, padding, dilation, groups)
-        if x.shape[1] > THIN or x.dtype != weight.dtype:
-            output = torch.conv2d(_channels_last(x), weight, bias, stride, padding, dilation, groups)
-            self.products += output.numel() * weight[0].numel()
+        x = x.to(weight.dtype) if widen else x
+        run = _convolve if func is torch.conv2d and self.channels_last and x.ndim == 4 else func
+        layer, wide, narrowed = self.layers.get(id(weight), (None, None, None))
+        if layer is None or layer.bias is not bias or (layer.norm is not None and x.ndim != weight.ndim):
+            return run(x, weight, bias, *rest, **options)
+        output = run(x, *(narrowed if torch.is_autocast_enabled(x.device.type) else wide), *rest, **options)
+        if layer.norm is None:
+            return output
+        if torch.compiler.is_compiling():  # which drops this, unless something reads it after all
+            stand_in = run(x, weight, bias, *rest, **options)
         else:
-            plain = groups == 1 and _pair(dilation) == (1, 1) and not isinstance(padding, str)
-            with torch.autocast(x.device.type, enabled=False):
-                if plain and x.requires_grad and x.is_cpu and not weight.requires_grad:
-                    output = _ThinConvolution.apply(x, weight, bias, _pair(stride), _pair(padding))
-                else:
-                    output = torch.conv2d(_channels_last(x), weight, bias, stride, padding, dilation, groups)
-        self.outputs += output.numel()
-        return output
+            stand_in = Tensor._make_wrapper_subclass(_Unread, output.shape, dtype=output.dtype, device=output.device)
+            self.unread.append(weakref.ref(stand_in))
+        self.awaited[id(layer.norm.running_mean)] = stand_in, output
+        return stand_in
 
-    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if x.ndim > 2:  # a token's layer rather than a head
-            output = functional.linear(x, weight, bias)
-            self.products += output.numel() * x.shape[-1]
-        else:
-            with torch.autocast(x.device.type, enabled=False):
-                output = functional.linear(x.to(weight.dtype), weight, bias)
-        self.outputs += output.numel()
-        return output
+    def _norm(self, x: Tensor, norm: Norm) -> Tensor:
+        known, scale, shift = self.affines.get(id(norm.running_mean), (None, x, x))
+        if known is not None and known.is_same(norm):
+            stand_in, output = self.awaited.pop(id(norm.running_mean), (None, x))
+            if x is stand_in:
+                return output
+            # batch_norm makes any other layout contiguous, and a later .view may count on that.
+            is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+            if is_dense and x.dtype == scale.dtype:
+                # On a CPU, this gradient takes a third of the time of batch_norm's.
+                shape = (-1, *[1] * (x.ndim - 2))
+                return torch.addcmul(shift.view(shape), x, scale.view(shape))
+        return functional.batch_norm(x, *norm)
+
+    def _flatten(self, func: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if x.requires_grad and x.ndim == 4 and x.stride(1) == 1 and not torch.compiler.is_compiling():
+            x.register_hook(_channels_last)  # a gradient in the other layout slows every layer it meets
+        try:
+            return func(x, *args, **kwargs)
+        except RuntimeError:  # the model views feature maps that it expects to be channels-first
+            return func(x.contiguous(), *args, **kwargs)

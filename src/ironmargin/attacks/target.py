@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ironmargin.attacks.layers import QuickLayers
+from ironmargin.attacks.frozen import PROBE_EXAMPLES, FastForm
 from ironmargin.attacks.scores import Score, lead, unmasked
 from ironmargin.runtime.borrow import Classifier
 from ironmargin.runtime.devices import has_bfloat16, keep_freed_memory
 
-PROBE_EXAMPLES = 8
 LARGE_PRODUCTS = 1_500_000  # multiply-adds an example, below which casts and copies cost what they save
 BFLOAT16_ERROR = 0.02  # the most error allowed in a logit, relative to the logits' spread
 LARGEST_GRADIENT = 1e12
@@ -32,8 +32,8 @@ class Reading(NamedTuple):
 class Target:
     """Wraps `forward`, from `borrowed(model)`, for the attacks, and counts its calls in examples.
 
-    A search may use quicker layers and, with `bfloat16`, lower precision, if they agree with the model on the first
-    examples seen. `logits` and `error_rate` are always the model's own answers. Left as None, `batch_size` and
+    A search may use the model's fast form and, with `bfloat16`, lower precision, if they agree with the model on the
+    first examples. `logits` and `error_rate` are always the model's own answers. Left as None, `batch_size` and
     `bfloat16` are chosen from the model's size, not by timing it, so that a result can be repeated; they are known
     after `prepare`. For a random model, every answer is a mean over `gradient_samples` passes. `extras` are the model's
     further inputs, with a row for each input. `model` is the user's own object, for an attack of theirs to look into.
@@ -56,7 +56,8 @@ class Target:
         self.gradient_calls = 0
         self.n_classes = 0
         self.noise = 0.0  # how far a margin in bfloat16 may be from the true one
-        self._quick = self._large = False
+        self._fast = FastForm(partial(_on_copies, forward), exact_ends=True)
+        self._pays_without_gradient = False
         self._forward_batch = 0
         self._prepared = False
 
@@ -66,23 +67,20 @@ class Target:
         if self._prepared or not len(x):
             return
         x, extras, wanted = x[:PROBE_EXAMPLES], pick(extras, slice(PROBE_EXAMPLES)), self.bfloat16
-        exact, layers = self._call(x, extras), QuickLayers()
+        exact, survey = self._call(x, extras), self._fast.survey(x, *extras)
         self.n_classes, live = exact.shape[1], unmasked(exact)
-        spread = float(exact[:, live].std(1).mean())
-
-        def error(layers: QuickLayers, bfloat16: bool) -> float:
-            with suppress(RuntimeError):  # a layer that cannot take this layout or precision
-                return float((self._call(x, extras, layers, bfloat16) - exact)[:, live].square().mean().sqrt())
-            return math.inf
-
-        self._quick = error(layers, False) <= 1e-4 * spread and layers.products + layers.outputs > 0
-        self._large = layers.products >= LARGE_PRODUCTS * len(x)
+        is_large = survey.products >= LARGE_PRODUCTS
+        self._pays_without_gradient = is_large or bool(survey.norms)
         if wanted is None:
-            wanted = self._large and has_bfloat16(x.device)
-        rounding = error(QuickLayers(), True) if wanted and self._quick else math.inf
-        self.bfloat16 = rounding <= BFLOAT16_ERROR * spread
+            wanted = is_large and has_bfloat16(x.device)
+        self._fast.prepare(survey, narrow=torch.bfloat16 if wanted else None)
+        rounding = math.inf
+        if wanted and survey.usable:
+            with suppress(RuntimeError):  # a layer that cannot take this precision
+                rounding = float((self._call(x, extras, True, True) - exact)[:, live].square().mean().sqrt())
+        self.bfloat16 = rounding <= BFLOAT16_ERROR * float(exact[:, live].std(1).mean())
         self.noise = 4 * rounding if self.bfloat16 else 0.0
-        fitting = _fitting_batch(x, layers.outputs // len(x))
+        fitting = _fitting_batch(x, survey.outputs)
         # A pass with no gradient keeps no activations, so it can take more rows. The caller's limit stands.
         self.batch_size, self._forward_batch = self.batch_size or fitting, self.batch_size or 2 * fitting
         self._prepared = True
@@ -145,13 +143,13 @@ class Target:
     ) -> Reading:
         count, passes = len(y), self.gradient_samples
         filler = self._rounded(count) - count if gradient else 0
-        quick = self._quick and (gradient or bfloat16 or self._large)
+        fast = gradient or bfloat16 or self._pays_without_gradient
         x, *extras = (torch.cat([each, each[:filler]]) if filler else each for each in inputs)
         x = x.detach().requires_grad_(gradient)
         total: Reading | None = None
         for _ in range(passes):
             with torch.set_grad_enabled(gradient):
-                logits = self._call(x, extras, QuickLayers() if quick else None, bfloat16)[:count]
+                logits = self._call(x, extras, fast, bfloat16)[:count]
                 value = score(logits, y, target_class)
                 grad = _input_gradient(value, x)[:count] if gradient else None
             value = value.detach()
@@ -170,10 +168,13 @@ class Target:
         passes = range(self.gradient_samples)
         return torch.cat([torch.stack([self._call(part[0], part[1:]) for _ in passes]) for part in parts], 1)
 
-    def _call(self, x: Tensor, extras: Extras, layers: QuickLayers | None = None, bfloat16: bool = False) -> Tensor:
-        inputs = [each.clone() for each in (x, *extras)]  # some models change their inputs in place
-        with torch.autocast(x.device.type, torch.bfloat16, bfloat16, cache_enabled=False), layers or nullcontext():
-            return self.forward(*inputs)
+    def _call(self, x: Tensor, extras: Extras, fast: bool = False, bfloat16: bool = False) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16, bfloat16, cache_enabled=False):
+            return self._fast(x, *extras) if fast else _on_copies(self.forward, x, *extras)
+
+
+def _on_copies(forward: Classifier, *inputs: Tensor) -> Tensor:
+    return forward(*(each.clone() for each in inputs))  # some models change their inputs in place
 
 
 def pick(tensors: Sequence[Tensor], rows: Tensor | slice) -> tuple[Tensor, ...]:

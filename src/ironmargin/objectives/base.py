@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 import torch
 from torch import Tensor
 
+from ironmargin.attacks.frozen import fast_form
 from ironmargin.attacks.maximiser import RULES, PointLoss, maximise
 from ironmargin.errors import InputError, IronmarginWarning, check_choice
 from ironmargin.losses.scores import at_label, check_labels, margin, smoothed
@@ -260,7 +261,8 @@ class Objective(ABC):
         self, model: Model, x: Tensor, extras: tuple[Any, ...], y: Tensor, thorough: bool
     ) -> tuple[PointLoss, PointLoss]:
         """What the first attack step climbs, and what the others do."""
-        forward, in_float16 = passes_of(model, extras, features=self.uses_features), _runs_in_float16(model, x)
+        forward = passes_of(model, extras, features=self.uses_features, form=fast_form(model, self._state.compiler))
+        in_float16 = _runs_in_float16(model, x)
         hook = self._defined_last("attack_score", "adversarial_term") or "adversarial_loss"
         at_x: dict[str, Pass] = {}  # each computed once, and only if a step needs it
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ironmargin.attacks.frozen import Compiler
 from ironmargin.errors import InputError
 from ironmargin.runtime.guards import Model, attacking, owner_of, weight_dtype
 from ironmargin.runtime.outputs import logits_of
@@ -42,8 +43,10 @@ class Pass:
         return self._features
 
 
-def passes_of(model: Model, extras: Sequence[Any] = (), *, features: bool = False) -> Callable[[Tensor], Pass]:
-    """The model as a function of x alone, which is cast to its weights' type."""
+def passes_of(
+    model: Model, extras: Sequence[Any] = (), *, features: bool = False, form: Callable[..., Any] | None = None
+) -> Callable[[Tensor], Pass]:
+    """The model, or another `form` of it, as a function of x alone, which is cast to its weights' type."""
     dtype, owner = weight_dtype(model), owner_of(model) if features else None
     layers = [] if owner is None else [layer for layer in owner.modules() if isinstance(layer, _WEIGHTED)]
 
@@ -51,7 +54,7 @@ def passes_of(model: Model, extras: Sequence[Any] = (), *, features: bool = Fals
         last: deque[Tensor] = deque(maxlen=1)
         hooks = [layer.register_forward_pre_hook(lambda _, inputs: last.extend(inputs[:1])) for layer in layers]
         try:
-            output = model(x if dtype is None else x.to(dtype), *extras)
+            output = (form or model)(x if dtype is None else x.to(dtype), *extras)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -72,6 +75,7 @@ class RunState:
     progress: float = 1.0
     average: Model | None = None
     teacher: Model | None = None
+    compiler: Compiler | None = None  # for the attack's passes
 
 
 @dataclass(frozen=True)

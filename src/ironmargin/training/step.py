@@ -42,7 +42,7 @@ class Stepper:
         self._averaged = self.average.as_module()
         self._attacker = Attacker(
             placed.model,
-            bfloat16=placed.bfloat16,
+            dtype=torch.bfloat16 if placed.bfloat16 else torch.float32,
             compile=False if schedule.objective.uses_features else self._config.compile,  # it would skip their hooks
             total_steps=schedule.total_steps * placed.micro_batches,
         )
