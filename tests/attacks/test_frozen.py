@@ -154,3 +154,34 @@ def test_a_models_own_error_is_the_one_raised():
     model.body = lambda net, x: {}["missing"]
     with pytest.raises(KeyError, match="missing"):
         OBJECTIVE.perturb(model, X, Y)
+
+
+@pytest.mark.parametrize("views", ["never", "in training", "always"])
+def test_training_passes_are_channels_last_if_they_can_be_and_give_the_same_gradients(views):
+    class Pooled(Net):
+        def forward(self, x):
+            maps = self.body(self, x)
+            layouts.append(maps.is_contiguous())
+            is_viewed = views == "always" or (views == "in training" and self.training)
+            return self.head(maps.view(-1, 80) if is_viewed else maps.flatten(1))
+
+    model, layouts = Pooled(), []
+    twin, x_adv = copy.deepcopy(model), OBJECTIVE.perturb(model, X, Y)
+    for each in (model, twin):
+        OBJECTIVE.terms(each, X, Y, x_adv).total.mean().backward()
+    assert layouts[-4:] == [views == "always"] * 2 + [True] * 2
+    gradients = [[weight.grad for weight in each.parameters()] for each in (model, twin)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4, check_stride=True)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["model", "forward", "step"])
+def test_a_users_own_compiling_is_left_alone(part):
+    model, compile = Net(), partial(torch.compile, backend="eager")
+    expected = OBJECTIVE.perturb(copy.deepcopy(model), X, Y, init=X + 0.01)
+    if part == "forward":
+        model.body = compile(model.body)
+    perturb = compile(OBJECTIVE.perturb) if part == "step" else OBJECTIVE.perturb
+    found = perturb(compile(model) if part == "model" else model, X, Y, init=X + 0.01)
+    assert (found == expected).float().mean() > 0.99

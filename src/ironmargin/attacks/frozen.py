@@ -15,7 +15,7 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 
-from ironmargin.attacks.layers import UNFORESEEN, QuickLayers
+from ironmargin.attacks.layers import UNFORESEEN, Flattening, QuickLayers
 from ironmargin.attacks.scores import unmasked
 from ironmargin.attacks.survey import Survey, watch
 from ironmargin.runtime.devices import is_out_of_memory
@@ -86,7 +86,7 @@ class FastForm:
                     quick, quick_gradient = _answers(lambda x: _run_checked(model, layers, x, *few), x)
                     # An accelerator may convolve in TF32, and rounding can flip a ReLU, which moves the gradient.
                     tolerance = (1e-4 if x.is_cpu else 1e-2) * _spread(logits)
-                    survey.is_telling = bool(gradient.any())
+                    survey.is_telling, survey.views_maps = bool(gradient.any()), layers.has_copied
                     survey.usable = bool(
                         (quick - logits).square().mean().sqrt() <= tolerance
                         and (quick_gradient - gradient).norm() <= 0.1 * gradient.norm()
@@ -115,13 +115,32 @@ class FastForm:
 
 
 def fast_form(model: Model, compiler: Compiler | None = None) -> Callable[..., Any]:
-    """The model's fast form, or the model if it has nothing to gain, is compiled already or hides its modules."""
+    """The model's fast form, which is the model as it is if that is compiled already, or shows no convolution.
+
+    Folding a dense network saves about what watching its calls costs.
+    """
     modules = [] if (owner := owner_of(model)) is None else list(owner.modules())
-    is_compiled = any(each._compiled_call_impl or "_orig_mod" in each._modules for each in modules)
+    is_compiled = torch.compiler.is_compiling() or any(
+        m._compiled_call_impl or "_orig_mod" in m._modules for m in modules
+    )
     form = FastForm(model, compiler=compiler)
-    if is_compiled or not any(isinstance(each, _ConvNd | _BatchNorm) for each in modules):
+    if is_compiled or not any(isinstance(each, _ConvNd) for each in modules):
         form.prepare(Survey())
     return form
+
+
+def training_form(model: Model) -> Callable[..., Any]:
+    """The model on channels-last inputs, if its last attack showed that it takes them. Its weights learn as ever."""
+    owner = owner_of(model)
+    survey = _surveys[owner][1] if owner is not None and owner in _surveys else Survey()
+
+    def forward(x: Tensor, *extras: Any) -> Any:
+        if x.ndim != 4 or x.is_contiguous(memory_format=torch.channels_last):
+            return model(x, *extras)
+        with Flattening():
+            return model(x.contiguous(memory_format=torch.channels_last), *extras)
+
+    return forward if survey.usable and survey.channels_last and not survey.views_maps else model
 
 
 def _has_rows(value: Any, count: int) -> bool:

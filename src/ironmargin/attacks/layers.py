@@ -83,7 +83,24 @@ def _affines(norms: list[Norm]) -> dict[int, tuple[Norm, Tensor, Tensor]]:
     return {id(each[0].running_mean): each for each in zip(norms, scales, shifts, strict=True)}
 
 
-class QuickLayers(TorchFunctionMode):
+class Flattening(TorchFunctionMode):
+    """Lets a model that was written for channels-first feature maps flatten channels-last ones."""
+
+    has_copied = False  # whether a .view would have failed
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_eager, x = not torch.compiler.is_compiling(), args[0] if args and func in FLATTENERS else None
+        if is_eager and x is not None and x.requires_grad and x.ndim == 4 and x.stride(1) == 1:
+            x.register_hook(_channels_last)  # a gradient in the other layout slows every layer it meets
+        if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
+            output = Tensor.reshape(*args)
+            if is_eager and not args[0].is_contiguous():
+                self.has_copied |= not torch._C._is_alias_of(output, args[0])
+            return output
+        return func(*args, **(kwargs or {}))
+
+
+class QuickLayers(Flattening):
     """Inside `with QuickLayers(survey):` the model uses its weights of this moment, prepared once.
 
     A norm in eval mode is folded into the layer before it, or else becomes one multiply-add, and convolutions run
@@ -134,9 +151,7 @@ class QuickLayers(TorchFunctionMode):
             return self._layer(func, *linear_arguments(*args, **kwargs))
         if func is functional.batch_norm:
             return self._norm(args[0], Norm(*args[1:], **kwargs))
-        if self.channels_last and func in FLATTENERS and args:
-            return self._flatten(func, *args, **kwargs)
-        return func(*args, **kwargs)
+        return super().__torch_function__(func, types, args, kwargs) if self.channels_last else func(*args, **kwargs)
 
     def _layer(
         self, func: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: Any, options: Any, widen: bool = False
@@ -170,11 +185,3 @@ class QuickLayers(TorchFunctionMode):
                 shape = (-1, *[1] * (x.ndim - 2))
                 return torch.addcmul(shift.view(shape), x, scale.view(shape))
         return functional.batch_norm(x, *norm)
-
-    def _flatten(self, func: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if x.requires_grad and x.ndim == 4 and x.stride(1) == 1 and not torch.compiler.is_compiling():
-            x.register_hook(_channels_last)  # a gradient in the other layout slows every layer it meets
-        try:
-            return func(x, *args, **kwargs)
-        except RuntimeError:  # the model views feature maps that it expects to be channels-first
-            return func(x.contiguous(), *args, **kwargs)

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 import torch
 from torch import Tensor
 
-from ironmargin.attacks.frozen import fast_form
+from ironmargin.attacks.frozen import fast_form, training_form
 from ironmargin.attacks.maximiser import RULES, PointLoss, maximise
 from ironmargin.errors import InputError, IronmarginWarning, check_choice
 from ironmargin.losses.scores import at_label, check_labels, margin, smoothed
 from ironmargin.losses.soft_labels import expected, over_labels, takes_probabilities
-from ironmargin.objectives.context import Context, Inputs, Pass, RunState, forward_pass, passes_of, unpack
+from ironmargin.objectives.context import Context, Inputs, Pass, RunState, passes_of, unpack
 from ironmargin.runtime.guards import Model, attacking, owner_of, rewinding_randomness, side_pass, weight_dtype
 from ironmargin.settings import check_number
 from ironmargin.threats import Threat
@@ -300,7 +300,7 @@ class Objective(ABC):
         x, extras = unpack(x)
         if x_adv.shape != x.shape:
             raise InputError(f"x_adv must have x's shape {list(x.shape)}, not {list(x_adv.shape)}.")
-        forward = passes_of(model, extras, features=self.uses_features)
+        forward = passes_of(model, extras, features=self.uses_features, form=training_form(model))
         # This pass goes first because DistributedDataParallel overwrites the buffers as it starts.
         with rewinding_randomness(x.device):
             adversarial = forward(x_adv)
@@ -316,7 +316,7 @@ class Objective(ABC):
 
     def _one_pass_terms(self, model: Model, x: Inputs, y: Tensor, x_adv: Tensor) -> Terms:
         x, extras = unpack(x)
-        only = forward_pass(model, x_adv, extras, features=self.uses_features)
+        only = passes_of(model, extras, features=self.uses_features, form=training_form(model))(x_adv)
         return self._terms(model, x, x_adv, extras, y, only, only)
 
     def _terms(
