@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ironmargin.attacks.survey import LINEAR_MAPS, Norm, Survey, is_at_an_end, linear_arguments
+from ironmargin.attacks.survey import LINEAR_MAPS, Layer, Norm, Survey, is_at_an_end, linear_arguments
 
 FLATTENERS = (Tensor.flatten, torch.flatten, Tensor.view, Tensor.reshape, Tensor.mean, functional.adaptive_avg_pool2d)
 UNFORESEEN = "The model did not run as it did when it was surveyed."
@@ -95,7 +95,7 @@ class Flattening(TorchFunctionMode):
         if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
             output = Tensor.reshape(*args)
             if is_eager and not args[0].is_contiguous():
-                self.has_copied |= not torch._C._is_alias_of(output, args[0])
+                self.has_copied |= output._base is None
             return output
         return func(*args, **(kwargs or {}))
 
@@ -116,7 +116,7 @@ class QuickLayers(Flattening):
         self.channels_last, self.exact_ends = survey.channels_last, exact_ends
         self.compiles = False  # whether torch.compile is ours. A model's own is left alone.
         self.affines = _affines(survey.norms)  # keyed by id, since torch.compile cannot look up a tensor
-        self.layers = {}
+        self.layers: dict[int, tuple[Layer, Any, Any]] = {}  # with its weight and bias, wide and narrow
         for layer in survey.layers:
             weight, bias = layer.weight, layer.bias
             if layer.norm is not None:
@@ -144,21 +144,18 @@ class QuickLayers(Flattening):
         if torch.compiler.is_compiling() and not self.compiles:
             return func(*args, **kwargs)
         if func in LINEAR_MAPS:
-            x = linear_arguments(*args, **kwargs)[0]
+            x, weight, *others = linear_arguments(*args, **kwargs)
             if self.exact_ends and torch.is_autocast_enabled(x.device.type) and is_at_an_end(x, func):
                 with torch.autocast(x.device.type, enabled=False):
-                    return self._layer(func, *linear_arguments(*args, **kwargs), widen=True)
-            return self._layer(func, *linear_arguments(*args, **kwargs))
+                    return self._layer(func, x.to(weight.dtype), weight, *others)
+            return self._layer(func, x, weight, *others)
         if func is functional.batch_norm:
             return self._norm(args[0], Norm(*args[1:], **kwargs))
         return super().__torch_function__(func, types, args, kwargs) if self.channels_last else func(*args, **kwargs)
 
-    def _layer(
-        self, func: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: Any, options: Any, widen: bool = False
-    ) -> Tensor:
-        x = x.to(weight.dtype) if widen else x
+    def _layer(self, func: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: Any, options: Any) -> Tensor:
         run = _convolve if func is torch.conv2d and self.channels_last and x.ndim == 4 else func
-        layer, wide, narrowed = self.layers.get(id(weight), (None, None, None))
+        layer, wide, narrowed = self.layers.get(id(weight), (None, (), ()))
         if layer is None or layer.bias is not bias or (layer.norm is not None and x.ndim != weight.ndim):
             return run(x, weight, bias, *rest, **options)
         output = run(x, *(narrowed if torch.is_autocast_enabled(x.device.type) else wide), *rest, **options)
