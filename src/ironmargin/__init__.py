@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ironmargin import attacks, losses, theory
     from ironmargin.certification import Proof, Smoothed, certify
     from ironmargin.comparison import Comparison, compare
+    from ironmargin.config.table import table_threat
     from ironmargin.data.corruptions import corrupt
     from ironmargin.errors import DivergenceError, InputError, IronmarginWarning
     from ironmargin.evaluation import Evaluation, evaluate
@@ -79,6 +80,7 @@ __all__ = [
     "evaluate_corruptions",
     "load",
     "losses",
+    "table_threat",
     "theory",
     "train",
 ]
@@ -88,6 +90,7 @@ _EXPORTS = {
     "certification": "Proof Smoothed certify",
     "comparison": "Comparison compare",
     "data.corruptions": "corrupt",
+    "config.table": "table_threat",
     "errors": "DivergenceError InputError IronmarginWarning",
     "evaluation": "Evaluation evaluate",
     "evaluation.corrupted": "evaluate_corruptions",

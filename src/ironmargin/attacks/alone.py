@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ironmargin.attacks.goal import towards
 from ironmargin.attacks.gradients import (
     COMPLETE,
     INCOMPLETE,
@@ -26,6 +27,7 @@ from ironmargin.runtime.guards import Model
 from ironmargin.runtime.tasks import refuse_multi_label
 from ironmargin.settings import check_count, check_flag
 from ironmargin.threats import Spatial, Threat, Union
+from ironmargin.threats.table import goal_of
 
 Inputs = Tensor | tuple[Tensor, ...]  # x, or x and the model's further inputs
 
@@ -65,7 +67,10 @@ def run_alone(
         x = x.detach().to(torch.promote_types(x.dtype, torch.float32), copy=True)
         if len(x):
             _warn(forward, Batch(x, y.clone(), tuple(extras))[:EXAMPLES], threat, gradient_samples, uses_gradients)
-        target = Target(forward, gradient_samples=gradient_samples)
+        wanted = goal_of(threat) if target_class is None else None
+        target = Target(towards(forward, wanted), gradient_samples=gradient_samples)
+        if wanted is not None:
+            y = goal = (y == wanted).long()
         generator = generator or torch.Generator(x.device).manual_seed(0)
         targeted = target_class is not None
         search = Search(
@@ -84,6 +89,8 @@ def run_alone(
             check_labels(goal, target.n_classes, "Target classes")
             if early_stop:
                 search.error = search.success_rate(slice(None), search.x)
+            if wanted is not None:  # an example that has the goal for its class is left alone
+                search.error.masked_fill_(y == 1, 1)
             if threat.eps > 0:
                 attack(search)
         return search

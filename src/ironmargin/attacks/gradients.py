@@ -37,7 +37,8 @@ def gradient_faults(verifier: Verifier, batch: Batch, threat: Threat) -> Tensor:
 
 
 def _largest_gradient(verifier: Verifier, batch: Batch, threat: Threat) -> Tensor:
-    return rows(verifier.gradient(batch)[1].masked_fill_(threat.unit(batch.x) == 0, 0)).abs_().amax(1)
+    fixed = threat.unit(batch.x) == 0  # all of them, in a table of which only categories change
+    return rows(verifier.gradient(batch)[1].masked_fill_(fixed & ~fixed.all(), 0)).abs_().amax(1)
 
 
 def is_incomplete(verifier: Verifier, batch: Batch, threat: Threat, generator: torch.Generator) -> Tensor:

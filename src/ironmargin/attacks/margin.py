@@ -18,7 +18,7 @@ from ironmargin.attacks.scores import targeted_lead
 from ironmargin.attacks.search import Block, Search
 from ironmargin.attacks.sweep import best_of_draws, from_afar, sweep, through_gates
 from ironmargin.threats.geometry import TINY
-from ironmargin.threats.lp import has_lp_geometry
+from ironmargin.threats.lp import has_ball
 
 
 class Round(NamedTuple):
@@ -119,7 +119,7 @@ def _search_globally(gaps: Gaps) -> None:
     local, look = gaps.share.clone(), partial(_descend, steps=0)
     polish = partial(_descend, steps=POLISH_STEPS, size=POLISH_SIZE, jump=False, gaps=gaps)
     drawn = partial(best_of_draws, draws=DRAWS)
-    if not has_lp_geometry(threat):
+    if not has_ball(threat):
         gaps.run(gaps.closest(HIGHEST), polish, drawn)
         return
     gaps.run(gaps.closest(HIGHEST if features <= FEW_FEATURES else 1), look, partial(sweep, levels=COARSE_LEVELS))

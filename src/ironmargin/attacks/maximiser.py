@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ironmargin.attacks.steps import Adam
 from ironmargin.errors import InputError
-from ironmargin.threats import Threat, Union
+from ironmargin.threats import Table, Threat, Union
 from ironmargin.threats.base import per_example
+from ironmargin.threats.lp import region_around
 
 PointLoss = Callable[[Tensor], Tensor]  # x′ → [B]
 Rule = Callable[[Tensor, Tensor, float], Tensor]
@@ -31,6 +32,22 @@ def _adam_rule(x: Tensor, threat: Threat) -> Rule:
         if threat.p != math.inf:
             return threat.step(x, x_adv, adam.mean, size)
         return threat.project(x, x_adv + size * threat.unit(x) * direction)
+
+    return step
+
+
+def _row_rule(x: Tensor, start: Tensor, threat: Table, *, with_momentum: bool) -> Rule:
+    """It keeps its own position between the rows, since rounding would undo every small step."""
+    rows = region_around(threat, x, stop_early=False)
+    offset, adam = rows.offset(start), Adam.like(x, epsilon=1e-9)
+
+    def step(x_adv: Tensor, gradient: Tensor, size: float) -> Tensor:
+        nonlocal offset
+        grad = rows.grad(gradient.nan_to_num(0.0, 0.0, 0.0))
+        if with_momentum:
+            adam.direction(grad)
+        offset = rows.step(offset, adam.mean if with_momentum else grad, x.new_full((len(x), 1), size))
+        return rows.point(offset)
 
     return step
 
@@ -64,7 +81,11 @@ def maximise(
     if not threat.can_project:
         return _best_of((threat.sample(x, generator=generator) for _ in range(max(len(step_sizes), 1))), score, x)
     x_adv = threat.sample(x, generator=generator) if init is None else threat.project(x, init.detach().to(x))
-    step = RULES[rule](x, threat)
+    step = (
+        _row_rule(x, x_adv, threat, with_momentum=rule == "adam")
+        if isinstance(threat, Table)
+        else RULES[rule](x, threat)
+    )
     for index, size in enumerate(step_sizes):
         point = x_adv.detach().requires_grad_()
         with torch.enable_grad():

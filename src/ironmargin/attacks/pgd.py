@@ -13,7 +13,7 @@ from ironmargin.attacks.search import Search
 from ironmargin.attacks.steps import Adam
 from ironmargin.runtime.guards import Model
 from ironmargin.settings import check_count, check_number
-from ironmargin.threats import Threat
+from ironmargin.threats import Table, Threat
 
 LOSSES: dict[str, Score] = {"cross-entropy": cross_entropy, "margin": lead}
 PGD40_RATES = (0.1,) * 20 + (0.01,) * 10 + (1e-4,) * 10
@@ -137,7 +137,8 @@ def search_pgd40(search: Search) -> None:
 
 def pgd40_rule(threat: Threat) -> str:
     """Adam moves every feature about equally, which suits ℓ∞ alone: under ℓ₂ or ℓ₁ it misses most weak examples."""
-    return "adam" if threat.p == math.inf else "steepest"
+    has_choices = isinstance(threat, Table) and threat.changes_categories  # between which it could not tell
+    return "adam" if threat.p == math.inf and not has_choices else "steepest"
 
 
 def _climb(search: Search, score: Score, sizes: Sequence[float], *, restarts: int = 1, with_adam: bool = False) -> None:

@@ -22,8 +22,8 @@ from ironmargin.attacks.sweep import search_randomly
 from ironmargin.attacks.target import Extras, Target
 from ironmargin.errors import InputError, check_choice
 from ironmargin.runtime.user_code import identify
-from ironmargin.threats import Patch, Spatial, Threat, Union
-from ironmargin.threats.lp import has_lp_geometry, is_lp, require_standard
+from ironmargin.threats import Patch, Spatial, Table, Threat, Union
+from ironmargin.threats.lp import has_ball, is_lp, require_standard
 
 PROTOCOLS = ("pgd40", "fast", "autoattack", "none")
 GRADIENT_SAMPLES = 20  # for a random model
@@ -99,12 +99,13 @@ SEARCHES: dict[str, Callable[[Threat], Stage]] = {
     "margin": lambda threat: _MARGIN,
     "fab-t": lambda threat: Stage("fab-t", fast.search_boundaries, fast.FAB_BUDGET),
     "square": lambda threat: Stage("square", fast.search_closest, fast.square_budget(threat), uses_gradients=False),
+    "cells": lambda threat: Stage("cells", cells.search_nearby, cells.NEARBY_BUDGET),
     "random": lambda threat: Stage("random", partial(search_randomly, draws=DRAWS), {"queries": DRAWS}, False),
     "positions": lambda threat: _positions(patches.FULL),
     "patch-rs": lambda threat: _patch_rs(PATCH_QUERIES),
     "grid": lambda threat: _grid(poses.PUBLISHED_GRID, poses.ROUNDS),
 }
-_FOOLED_BY_NOISE = ("fab-t", "square", "patch-rs")
+_FOOLED_BY_NOISE = ("fab-t", "square", "patch-rs", "cells")
 
 
 def suite(protocol: str, threat: Threat, *, n_classes: int, random_model: bool = False) -> Suite:
@@ -122,7 +123,7 @@ def suite(protocol: str, threat: Threat, *, n_classes: int, random_model: bool =
         notes += _autoattack_notes(n_classes, random_model)
     elif protocol == "fast":
         stages = [_named(each, threat) for each in threat.searches() if not (random_model and each in _FOOLED_BY_NOISE)]
-        if threat.is_ball and not has_lp_geometry(threat):
+        if threat.is_ball and not has_ball(threat):
             notes.append("The sweep past flat spots needs a plain ℓp ball, so random points stood in for it.")
     elif isinstance(threat, Patch):
         stages = [_positions(patches.BRIEF)]
@@ -156,7 +157,7 @@ def black_box_suite(protocol: str, threat: Threat, x: Tensor, thresholds: Tensor
     share = 1 if protocol == "fast" else 5
     if isinstance(threat, Patch):
         stage = _patch_rs(SQUARE_QUERIES // share)
-    elif thresholds is None and x[0].numel() > MOST_CELL_FEATURES and is_lp(threat):
+    elif thresholds is None and x[0].numel() > MOST_CELL_FEATURES and is_lp(threat) and not isinstance(threat, Table):
         budget = {"queries": SQUARE_QUERIES // share}
         stage = Stage("square", partial(search_square, queries=budget["queries"]), budget, uses_gradients=False)
     else:
@@ -200,10 +201,7 @@ def _grid(grid: tuple[int, int, int], rounds: int) -> Stage:
 
 
 def _cells(thresholds: Tensor | None, rounds: int) -> Stage:
-    def attack(search: Search) -> None:
-        model = search.target.forward  # in calls of the search's own size
-        search.x_adv[:] = cells.cells(model, search.x, search.y, search.threat, thresholds=thresholds, rounds=rounds)
-
+    attack = partial(cells.search_cells, thresholds=thresholds, rounds=rounds)
     return Stage("cells", attack, {"queries": rounds * cells.WIDTH}, uses_gradients=False)
 
 

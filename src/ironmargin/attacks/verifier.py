@@ -10,6 +10,7 @@ from ironmargin.runtime.batch import Batch
 from ironmargin.runtime.borrow import Classifier
 from ironmargin.threats import Threat
 from ironmargin.threats.base import rows
+from ironmargin.threats.table import goal_of
 
 NO_CLASS = -1  # the prediction when an output is NaN
 
@@ -49,12 +50,16 @@ class Verifier:
     def verify(self, batch: Batch, x_adv: Tensor, threat: Threat) -> tuple[Answer, Tensor]:
         """The answer on each x_adv, and which of them were rejected for lying outside the threat's set.
 
-        One that was rejected, or that did not move, counts as answered rightly.
+        One that was rejected, or that did not move, counts as answered rightly. So does one that misses the
+        attacker's goal, if there is one.
         """
         moved = rows(x_adv != batch.x).any(1)
         valid = moved & rows(x_adv.isfinite()).all(1) & threat.contains(batch.x, x_adv)
         predicted, error = batch.y.clone(), torch.zeros(len(batch), device=batch.y.device)
         predicted[valid], error[valid] = self.answer(batch.at(x_adv)[valid])
+        if (goal := goal_of(threat)) is not None:
+            counts = (predicted == goal) | (predicted == NO_CLASS)
+            predicted, error = predicted.where(counts, batch.y), error * (counts | (predicted == batch.y))
         return Answer(predicted, error), moved & ~valid
 
     def gradient(self, batch: Batch, rival: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -100,7 +100,7 @@ def relax(network: Network, region: Region) -> Relaxation:
     """Bound what each nonlinear layer reads, from the first to the last."""
     relaxation = Relaxation(network, region, network.values(region.x))
     read = {network.layers[position].inputs[0] for position in network.nonlinear}
-    refined = _refined_layers(network)
+    refined = _refined_layers(network, exact_depth=0 if region.choices else 1)
 
     def tighten(position: int, box: Box) -> Box:
         if position not in read:
@@ -122,8 +122,11 @@ def relax(network: Network, region: Region) -> Relaxation:
     return relaxation
 
 
-def _refined_layers(network: Network) -> dict[int, str]:
-    """The layers on which CROWN can beat intervals, and which of their units are `_WANTED`."""
+def _refined_layers(network: Network, exact_depth: int = 1) -> dict[int, str]:
+    """The layers on which CROWN can beat intervals, and which of their units are `_WANTED`.
+
+    Intervals are exact through one layer, unless categories change, of which they would let all change at once.
+    """
     layers, depth = network.layers, [0]
     refined: dict[int, str] = {}
     for layer in layers[1:]:
@@ -132,7 +135,7 @@ def _refined_layers(network: Network) -> dict[int, str]:
     pooled = {layer.inputs[0] for layer in layers if isinstance(layer, MaxPool)}
     for position in network.nonlinear:
         source = layers[position].inputs[0]
-        if depth[source] > 1 and not isinstance(layers[source], Activation):
+        if depth[source] > exact_depth and not isinstance(layers[source], Activation):
             units = ("pooled" if position in pooled else "unstable") if isinstance(layers[position], ReLU) else "all"
             refined[source] = units if refined.get(source, units) == units else "all"
     return refined

@@ -21,6 +21,7 @@ def split_inputs(
     last, x, unit = len(network.layers) - 1, region.x, region.unit.flatten(1)
     lower, upper, bounds = region.lower.flatten(1), region.upper.flatten(1), x.new_full((1,), -torch.inf)
     settled, point = x.new_tensor(torch.inf), None
+    whole = torch.zeros_like(lower, dtype=torch.bool) if region.whole is None else region.whole
     # Depth first, so that memory grows with the depth and not with the time.
     while len(bounds) and point is None and time.monotonic() < deadline:
         start = max(0, len(bounds) - _BOXES_AT_ONCE)
@@ -39,14 +40,17 @@ def split_inputs(
         if reached.min() < 0:
             point = points[reached.argmin()]
 
-        is_open = ~(found > goal)
+        is_open = ~(found > goal) & (high > low).any(1)
         settled = torch.minimum(settled, found.masked_fill(is_open, torch.inf).min())
         # Cut where the worst function varies most. A slope can be 0 by chance, so the width alone counts too.
         slopes = at_input.dense(x.shape[1:]).flatten(2)[torch.arange(len(low)), each.argmin(1)].abs() * unit
         slopes = (slopes / slopes.amax(1, keepdim=True)).nan_to_num() + 0.5
         axis = torch.where(unit > 0, slopes * (high - low) / unit, 0).argmax(1, keepdim=True)
         middle = ((low + high) / 2).gather(1, axis)
-        lower = torch.cat([lower[:start], low[is_open], low.scatter(1, axis, middle)[is_open]])
-        upper = torch.cat([upper[:start], high.scatter(1, axis, middle)[is_open], high[is_open]])
+        # Nothing lies between two whole numbers.
+        is_whole = whole.expand_as(low).gather(1, axis)
+        below, above = middle.where(~is_whole, middle.floor()), middle.where(~is_whole, middle.floor() + 1)
+        lower = torch.cat([lower[:start], low[is_open], low.scatter(1, axis, above)[is_open]])
+        upper = torch.cat([upper[:start], high.scatter(1, axis, below)[is_open], high[is_open]])
         bounds = torch.cat([bounds[:start], found[is_open], found[is_open]])
     return torch.cat([settled.view(1), bounds]).min(), point

@@ -30,7 +30,7 @@ def boxes(
     """An interval for every unit of every layer, or of those up to one. `tighten` may improve each in its turn."""
     found = [tighten(0, region.box)]
     # Until a layer mixes the features, the ball is still a ball: its centre, and its reach along each axis.
-    balls = {} if region.p == math.inf else {0: Box(region.x, region.eps * region.unit)}
+    balls = {} if region.p == math.inf or region.choices else {0: Box(region.x, region.eps * region.unit)}
     for position, layer in enumerate(network.layers[1 : None if until is None else until + 1], 1):
         box = layer.interval(*(found[source] for source in layer.inputs))
         if (ball := balls.get(layer.inputs[0])) is not None:

@@ -10,7 +10,10 @@ from ironmargin.bounds.coefficients import Coefficients, dot, flat
 from ironmargin.bounds.layers import Box
 from ironmargin.errors import InputError
 from ironmargin.threats import Lp
+from ironmargin.threats.base import RADIUS_TOLERANCE
 from ironmargin.threats.lp import has_lp_geometry
+from ironmargin.threats.table import Table
+from ironmargin.threats.table_categories import Choices
 
 _BISECTIONS = 48
 
@@ -18,7 +21,7 @@ _BISECTIONS = 48
 def check_threat(threat: object) -> Lp:
     if not isinstance(threat, Lp):
         raise InputError(f"Bounds need an ℓp ball, such as im.Linf(2 / 255) or im.L2(0.5), and {threat} is not one.")
-    if not has_lp_geometry(threat):
+    if not (has_lp_geometry(threat) or type(threat) is Table):
         raise InputError(
             f"{type(threat).__name__} overrides the geometry of its ball, so a proof for the ball may not hold for it. "
             "Give a plain ball that contains its set, such as im.Linf(eps, scale=...)."
@@ -31,6 +34,8 @@ class Region:
     """The x + δ with lower ≤ δ ≤ upper and ‖δ / unit‖_p ≤ eps. For p = ∞ the box says it all.
 
     x, lower and upper are [B, ...], and unit is [1, ...]. The box need not hold 0, since splitting cuts it up.
+    In a table, δ is a whole number where `whole` says so, and also holds a change of categories from `choices`. Their
+    features have no unit, and no room in the box.
     """
 
     x: Tensor
@@ -39,30 +44,47 @@ class Region:
     unit: Tensor
     eps: float
     p: float
+    whole: Tensor | None = None
+    choices: Choices | None = None
 
     @classmethod
     def around(cls, x: Tensor, threat: Lp) -> "Region":
-        low, high = threat.limits(x)
+        low, high, whole = threat.span(x) if isinstance(threat, Table) else (*threat.limits(x), None)
         unit = threat.unit(x).expand(1, *x.shape[1:])
         reach = threat.eps * unit
         # An x that rounding has put just outside the bounds is still in its own set.
         lower, upper = torch.maximum(low - x, -reach).clamp_max(0), torch.minimum(high - x, reach).clamp_min(0)
-        return cls(x, lower, upper, unit, threat.eps, threat.p)
+        if whole is None or not isinstance(threat, Table):
+            return cls(x, lower, upper, unit, threat.eps, threat.p)
+        # Whole steps may use up a shared budget exactly, and rounding must not put such a row outside.
+        eps = threat.eps * (1 + 2 * RADIUS_TOLERANCE * threat.has_whole)
+        lower, upper = torch.where(whole, low - x, lower), torch.where(whole, high - x, upper)
+        return cls(x, lower, upper, unit, eps, threat.p, whole, threat.choices(x))
+
+    def only(self, attacked: Tensor) -> "Region":
+        """Of rows [B, D], those that are not `attacked`, [B], stay as they are."""
+        kept, choices = attacked[:, None], self.choices
+        choices = choices and replace(choices, allowed=choices.allowed & kept[:, :, None])
+        return replace(self, lower=self.lower * kept, upper=self.upper * kept, choices=choices)
 
     def __len__(self) -> int:
         return len(self.x)
 
     def __getitem__(self, examples: Tensor | slice) -> "Region":
-        return replace(self, x=self.x[examples], lower=self.lower[examples], upper=self.upper[examples])
+        parts = {name: getattr(self, name) for name in ("x", "lower", "upper", "whole", "choices")}
+        return replace(self, **{name: part[examples] for name, part in parts.items() if part is not None})
 
     def to(self, dtype: torch.dtype) -> "Region":
         x, lower, upper, unit = (values.to(dtype) for values in (self.x, self.lower, self.upper, self.unit))
-        return Region(x, lower, upper, unit, self.eps, self.p)
+        return replace(self, x=x, lower=lower, upper=upper, unit=unit)
 
     @property
     def box(self) -> Box:
         centre, radius = Box.between(self.lower, self.upper)
-        return Box(self.x + centre, radius)
+        if self.choices is None:
+            return Box(self.x + centre, radius)
+        reach = self.choices.reach(self.x) / 2
+        return Box(self.x + centre + reach, radius + reach.abs())
 
     @property
     def q(self) -> float:
@@ -71,6 +93,14 @@ class Region:
 
     def minimum(self, a: Coefficients, examples: Tensor | slice = slice(None), *, exact: bool = True) -> Tensor:
         """A lower bound on each function of δ, [G, k]. Unless `exact`, the ball and the box may be taken apart."""
+        least = self._over_numbers(a, examples, exact)
+        if self.choices is None:
+            return least
+        # Each column changes at most once, so the changes that lose most give the exact minimum.
+        losses = self.choices[examples].gains(a.dense(self.x.shape[1:]).expand(len(least), -1, -1)).amin(3)
+        return least + losses.topk(self.choices.most, largest=False).values.sum(2)
+
+    def _over_numbers(self, a: Coefficients, examples: Tensor | slice, exact: bool) -> Tensor:
         lower, upper = (a.like(side.unsqueeze(1), examples) for side in (self.lower, self.upper))
         centre, radius = Box.between(lower, upper)
         on_box = dot(a.values, centre) - dot(a.values.abs(), radius)

@@ -27,6 +27,7 @@ from ironmargin.runtime.guards import Model, weight_dtype
 from ironmargin.runtime.world import World
 from ironmargin.settings import check_count, check_number
 from ironmargin.threats import Lp, Threat
+from ironmargin.threats.table import warnings_on
 
 if TYPE_CHECKING:
     from ironmargin.evaluation import Evaluation
@@ -60,7 +61,7 @@ def certify(
         model: Maps a batch to logits. It runs in eval mode, and is handed back as it came. An operation that has no
             bound is refused by name. For randomised smoothing, give `im.Smoothed(model, sigma)`.
         data: `(x, y)` with x of shape [N, ...], a Dataset or a DataLoader. It is read once, a chunk at a time.
-        threat: An ℓp ball, such as `im.Linf(2 / 255)`, with any bounds and scale.
+        threat: An ℓp ball, such as `im.Linf(2 / 255)`, with any bounds and scale, or a table's threat.
         method: "interval", "crown" or "split" runs the stages up to that one, and the first two bound every example.
             "auto" runs each stage only on the examples that are still undecided, and that it may help.
         seconds: The time that splitting may spend on each undecided example. With 0, it is left out.
@@ -96,16 +97,18 @@ def certify(
         if method in STAGES or evaluation is not None or vnnlib is not None:
             raise InputError("Bounds, evaluations and VNN-LIB files are about the network itself. Give smoothed.model.")
         with opened(model.model, data, kind=SmoothedProof.KIND) as runner:
-            return _finished(runner, certify_smoothed(runner, model, ball, draws))
+            return _finished(runner, ball, certify_smoothed(runner, model, ball, draws))
     if method == "smoothing":
         raise InputError("Smoothing certifies another classifier than the model. Give im.Smoothed(model, sigma).")
     with opened(model, data, kind=Proof.KIND) as runner:
         folder = None if vnnlib is None else Path(vnnlib)
-        return _finished(runner, _by_bounds(runner, model, ball, method, seconds, evaluation, folder, batch_size))
+        return _finished(runner, ball, _by_bounds(runner, model, ball, method, seconds, evaluation, folder, batch_size))
 
 
-def _finished(runner: Runner, result: Proof | SmoothedProof) -> Proof | SmoothedProof:
+def _finished(runner: Runner, threat: Lp, result: Proof | SmoothedProof) -> Proof | SmoothedProof:
     result.notes.extend(runner.examples.notes)
+    for warning in warnings_on(threat):
+        result.warn(*warning)
     result.update(seed=runner.seed, hardware=describe_hardware(runner.device), processes=runner.world.size)
     runner.finish(result)
     return result

@@ -2,12 +2,14 @@
 
 import math
 import time
-from dataclasses import fields
+from dataclasses import fields, replace
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ironmargin.attacks.goal import check_goal
 from ironmargin.bounds import crown
 from ironmargin.bounds.activations import CURVES, Curve
 from ironmargin.bounds.input_splitting import split_inputs
@@ -22,8 +24,10 @@ from ironmargin.runtime.batch import Batch
 from ironmargin.runtime.borrow import Classifier
 from ironmargin.runtime.fingerprints import digest
 from ironmargin.threats import Lp
+from ironmargin.threats.table import goal_of
 
 _MOST_SPLIT_INPUTS = 8  # with more features, halving each once already makes too many boxes
+_MOST_CHOICES = 512  # of a row's categories, to be proved one by one
 _UNITS_AT_ONCE, _WORK_AT_ONCE, _MOST_AT_ONCE = 2**21, 10**11, 256
 _SLACK = 2e-5  # of the logits' size: about 170 float32 roundings
 
@@ -49,6 +53,9 @@ class Prover:
         _refuse_one_probability(network, x[:2])
         self._exact, self._quick = (network.to(each, self._device) for each in (torch.float64, dtype))
         self._quick_dtype, self.n_classes, self.work = dtype, network.n_classes, crown.work(network)
+        self.goal = goal_of(threat)
+        if self.goal is not None:
+            check_goal(self.goal, self.n_classes)
         self.splits_inputs = int((threat.unit(x).expand(x.shape[1:]) > 0).sum()) <= _MOST_SPLIT_INPUTS
         size = sum(math.prod(layer.shape) for layer in network.layers) + self.n_classes * math.prod(x.shape[1:])
         size += self.n_classes * (self.n_classes + math.prod(network.layers[-1].input_shape))
@@ -69,8 +76,11 @@ class Prover:
         return digest([torch.tensor(list(" ".join(words).encode())), *tensors])
 
     @torch.no_grad()
-    def outcome(self, batch: Batch) -> Outcome:
-        """It also checks that the traced network is still the model, on these points and at this batch size."""
+    def outcome(self, batch: Batch, *, attacked: bool = False) -> Outcome:
+        """It also checks that the traced network is still the model, on these points and at this batch size.
+
+        At `attacked` points, only the attacker's goal is a rival, if there is one.
+        """
         logits, y = self.forward(batch.x.clone()).cpu().double(), batch.y.cpu()
         traced = self._exact.values(batch.x.to(self._device).double())[-1].cpu()
         margins = margin(logits, y)
@@ -83,11 +93,20 @@ class Prover:
                 "in float64, so no proof would be about the model. Either it computes something else from one call to "
                 "the next, or rounding decides its answers."
             )
-        return Outcome(margins, (logits.argmax(1) != y) | logits.isnan().any(1), _SLACK * size + 4 * error)
+        wrong = logits.argmax(1) != y
+        if attacked and self.goal is not None:
+            margins = torch.where(y == self.goal, margins, at_label(logits, y).squeeze(1) - logits[:, self.goal])
+            wrong &= logits.argmax(1) == self.goal
+        return Outcome(margins, wrong | logits.isnan().any(1), _SLACK * size + 4 * error)
 
     def _problem(self, batch: Batch) -> tuple[Region, Tensor]:
         x, y = batch.x.to(self._device).double(), batch.y.to(self._device)
-        return Region.around(x, self.threat), margin_rows(y, self.n_classes, x.dtype)
+        region, rows = Region.around(x, self.threat), margin_rows(y, self.n_classes, x.dtype)
+        if self.goal is None:
+            return region, rows
+        # An example that is right can never get the goal if its own class stays above that one.
+        attacked, units = y != self.goal, torch.eye(self.n_classes).to(rows)
+        return region.only(attacked), torch.where(attacked[:, None, None], (units[y] - units[self.goal])[:, None], rows)
 
     @torch.no_grad()
     def by_intervals(self, batch: Batch) -> Tensor:
@@ -107,11 +126,34 @@ class Prover:
         """For a batch of one: its bound, and an input that may break it, if the search met one."""
         deadline = time.monotonic() + seconds
         region, rows = self._problem(example)
+        cases, point = _by_categories(region), None
+        bounds = rows.new_full((1,), -torch.inf)
+        if len(cases) > 1:
+            bounds = _least(crown.relax(self._exact, cases).bounds(rows.expand(len(cases), -1, -1)))
+        for case in bounds.argsort().tolist():
+            if bounds[case] > goal:
+                break
+            bound, point = self._split(cases[case : case + 1], rows, goal, deadline)
+            bounds[case] = max(float(bounds[case]), float(_least(bound.view(1, 1))))
+            if not bounds[case] > goal:
+                break
+        return _least(bounds[None]), None if point is None else point[None].cpu().to(example.x)
+
+    def _split(self, region: Region, rows: Tensor, goal: float, deadline: float) -> tuple[Tensor, Tensor | None]:
         if self.splits_inputs:
-            bound, point = split_inputs(self._exact, region, rows[0], goal, deadline)
-            return _least(bound.view(1, 1)), None if point is None else point[None].cpu().to(example.x)
+            return split_inputs(self._exact, region, rows[0], goal, deadline)
         relaxation = crown.relax(self._exact, region)
-        return _least(split_units(relaxation, rows[0], relaxation.bounds(rows)[0], goal, deadline).view(1, 1)), None
+        return split_units(relaxation, rows[0], relaxation.bounds(rows)[0], goal, deadline), None
+
+
+def _by_categories(region: Region) -> Region:
+    """One example's region as one for each choice of its categories, unless there are too many."""
+    if region.choices is None or len(choices := list(islice(region.choices.each(), _MOST_CHOICES + 1))) > _MOST_CHOICES:
+        return region
+    cases = region[torch.zeros(len(choices), dtype=torch.int64)]
+    assert cases.choices is not None
+    change = cases.choices.change(torch.tensor(choices, device=cases.x.device), cases.x)
+    return replace(cases, x=cases.x + change, choices=None)
 
 
 def _least(bounds: Tensor) -> Tensor:

@@ -84,10 +84,15 @@ class Stages:
         verdicts.note_attack(rows, margins, wrong)
         # Even the examples that intervals will prove are attacked, since that is a check on the proofs.
         self._attack(chunk, verdicts, rows[~wrong], thorough=False)
-        verdicts.note_bounds(rows, self._share(chunk, rows, lambda batch: [prover.by_intervals(batch)])[0], "interval")
+        self._note(verdicts, rows, self._share(chunk, rows, lambda batch: [prover.by_intervals(batch)])[0], "interval")
         rows = rows[verdicts.undecided[rows]] if self.thrifty else rows
         if self.last != "interval" and len(rows):
-            verdicts.note_bounds(rows, self._share(chunk, rows, lambda batch: [prover.by_crown(batch)])[0], "crown")
+            self._note(verdicts, rows, self._share(chunk, rows, lambda batch: [prover.by_crown(batch)])[0], "crown")
+
+    def _note(self, verdicts: Verdicts, rows: Tensor, bounds: Tensor, stage: str) -> None:
+        if self.prover.goal is not None:  # a bound against the goal alone does not show that the example is right
+            bounds = bounds.minimum(verdicts.clean_margin[rows])
+        verdicts.note_bounds(rows, bounds, stage)
 
     def _attack(self, chunk: Chunk, verdicts: Verdicts, rows: Tensor, *, thorough: bool) -> None:
         prover, batch = self.prover, chunk.batch
@@ -114,7 +119,8 @@ class Stages:
 
     def _tried(self, batch: Batch, points: Tensor) -> tuple[Tensor, Tensor]:
         """The model's margins at these points, and where it is wrong. A point outside the threat counts for nothing."""
-        outcome, inside = self.prover.outcome(batch.at(points)), self.prover.threat.contains(batch.x, points).cpu()
+        outcome = self.prover.outcome(batch.at(points), attacked=True)
+        inside = self.prover.threat.contains(batch.x, points).cpu()
         return outcome.margin.masked_fill(~inside, torch.inf), outcome.wrong & inside
 
     def _split(self, chunk: Chunk, verdicts: Verdicts, rows: Tensor) -> None:
@@ -124,7 +130,7 @@ class Stages:
 
         if len(rows):
             bounds, margins, wrong = self._share(chunk, rows, work)
-            verdicts.note_bounds(rows, bounds, "split")
+            self._note(verdicts, rows, bounds, "split")
             verdicts.note_attack(rows, margins, wrong)
 
 

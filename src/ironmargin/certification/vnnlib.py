@@ -15,6 +15,7 @@ from ironmargin.models import ModelConfig
 from ironmargin.models.exporting import Exportable, write_onnx
 from ironmargin.runs.files import replacing, write_text
 from ironmargin.threats import Lp
+from ironmargin.threats.table import Table, goal_of
 
 MODEL, INSTANCES = "model.onnx", "instances.csv"
 _VERIFIER_SECONDS = 300
@@ -23,6 +24,8 @@ _VERIFIER_SECONDS = 300
 def check(model: object, threat: Lp) -> None:
     if threat.p != math.inf:
         raise InputError(f"VNN-LIB 1.0 describes boxes, so it takes ℓ∞ threats and not {threat}.")
+    if isinstance(threat, Table) and threat.changes_categories:
+        raise InputError("VNN-LIB 1.0 describes boxes, so it cannot let categories change. Set --categories 0.")
     if not isinstance(model, nn.Module):
         raise InputError("To be exported with VNN-LIB properties, the model must be a torch.nn.Module.")
 
@@ -53,15 +56,19 @@ def property_text(x: Tensor, label: int, n_classes: int, threat: Lp) -> str:
     region = Region.around(x.double(), threat)
     # Each end moves out to the next value of x's type, so that the box holds every input that an attack can store.
     lower, upper = ((region.x + side).to(x.dtype) for side in (region.lower, region.upper))
-    low, high = threat.limits(x)
+    low, high = threat.span(x)[:2] if isinstance(threat, Table) else threat.limits(x)
     lower = torch.where(region.lower < 0, lower.nextafter(low.expand_as(x)), x)
     upper = torch.where(region.upper > 0, upper.nextafter(high.expand_as(x)), x)
 
     lines = [f"; The label is {label}, and the threat is an l-infinity radius of {threat.eps!r}.", ""]
+    if isinstance(threat, Table):
+        lines.insert(1, "; The box also holds fractions of whole columns, so a counterexample may be no allowed row.")
     lines += [f"(declare-const X_{index} Real)" for index in range(x.numel())]
     lines += [f"(declare-const Y_{index} Real)" for index in range(n_classes)]
     for index, ends in enumerate(zip(lower.flatten().tolist(), upper.flatten().tolist(), strict=True)):
         least, most = (np.format_float_positional(end, trim="0") for end in ends)
         lines += [f"(assert (<= X_{index} {most}))", f"(assert (>= X_{index} {least}))"]
-    rivals = (f"    (and (>= Y_{rival} Y_{label}))" for rival in range(n_classes) if rival != label)
+    goal = goal_of(threat)
+    classes = range(n_classes) if goal in (None, label) else [goal]
+    rivals = (f"    (and (>= Y_{rival} Y_{label}))" for rival in classes if rival != label)
     return "\n".join([*lines, "(assert (or", *rivals, "))", ""])

@@ -50,6 +50,16 @@ Threat = Annotated[
     _option("--threat", "THREAT", "Such as linf:8/255, patch:5, spatial:30,3 or file.py:Class. Several make a union."),
 ]
 Eps = Annotated[str | None, _option("--eps", "RADIUS", "The radius, such as 8/255 or 0.5.")]
+Column = Annotated[
+    list[str] | None,
+    _option("--column", "NAME=RULE", "A column's own budget, direction and range, as in age=2,up,18..90. Repeatable."),
+]
+Categories = Annotated[int | None, _option("--categories", "N", "How many categories may change in a row of a table.")]
+Goal = Annotated[str | None, _option("--goal", "CLASS", "The only class that the attacker of a table wants.")]
+PlainBall = Annotated[
+    bool | None,
+    Option("--plain-ball/--no-plain-ball", help="Allow rows of a table that could not exist.", show_default=False),
+]
 Epochs = Annotated[int | None, _option("--epochs", "N", "Passes over the training data.")]
 BatchSize = Annotated[int | None, _option("--batch-size", "N", "Examples in a batch.")]
 Seed = Annotated[int | None, _option("--seed", "N", "The seed of everything random. The default is 0.")]

@@ -56,6 +56,10 @@ def setting_rows(result: Result) -> Iterator[Text]:
     elif data["kind"] == "table":
         form += " columns"
     is_scaled = "code" not in result["threat"] and result["threat"]["scale"] is not None
+    if "table" in result["threat"]:
+        from ironmargin.threats import threat_from_dict
+
+        is_scaled = threat_from_dict(result["threat"]).is_in_deviations  # type: ignore[attr-defined]
     unit = ", in standard deviations of each column" if data["kind"] == "table" and is_scaled else ""
     if immutable := data["preprocessing"].get("immutable"):
         unit += f"; immutable: {', '.join(immutable)}"

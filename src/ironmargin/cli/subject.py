@@ -31,6 +31,10 @@ _KEYS = {
     "encoding": "data.encoding",
     "norm": "threat.norm",
     "eps": "threat.eps",
+    "column": "threat.columns",
+    "categories": "threat.categories",
+    "goal": "threat.goal",
+    "plain_ball": "threat.plain",
     "split": "evaluation.split",
     "limit": "evaluation.limit",
     "sample": "evaluation.sample",
@@ -76,6 +80,10 @@ class SubjectOptions:
     norm: options.Norm = None
     eps: options.Eps = None
     threat: options.Threat = None
+    column: options.Column = None
+    categories: options.Categories = None
+    goal: options.Goal = None
+    plain_ball: options.PlainBall = None
 
     split: Annotated[
         str | None, Option(metavar="NAME", help="test (the default), or validation for a run's held-out examples.")
@@ -105,13 +113,14 @@ class SubjectOptions:
         from ironmargin.config.threat import normalised
 
         typed = {name: getattr(self, name) for name, key in _KEYS.items() if key.startswith(("model.", "data."))}
+        typed |= {name: getattr(self, name) for name in ("column", "categories", "goal", "plain_ball")}
         if normalised({"spec": self.threat}).get("spec"):  # a result names a plain ball by itself
             typed |= {"threat": self.threat, "eps": self.eps}
         parts = []
         for name, values in (typed | {"set": self.assignments}).items():
             for value in values if isinstance(values, list) else [values]:
                 if isinstance(value, bool):
-                    parts.append(f"--{name}" if value else f"--no-{name}")
+                    parts.append(f"--{name if value else f'no-{name}'}".replace("_", "-"))
                 elif value is not None:
                     parts += [f"--{name.replace('_', '-')}", str(value)]
         return parts

@@ -29,6 +29,7 @@ _CIRCUMSTANCES = (
     *("device", "evaluation.", "data.stream", "data.encoding"),
     *("training.compile", "training.checkpoint_minutes", "training.tensorboard", "training.keep_every"),
 )
+_PLAIN = {"threat.plain": True}  # as every run of 0.1.0 on a table was
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,9 @@ class Candidate:
 
     def has_settings_of(self, run: RunRecord) -> bool:
         """A setting that a later version adds is missing from older records, and counts only if asked for."""
-        agrees = run.config.items() <= self.config.items()
-        return agrees and flattened(self.settings).keys() & self.config.keys() <= run.config.keys()
+        recorded = run.config if self.config.get("threat.plain") is None else _PLAIN | run.config
+        agrees = recorded.items() <= self.config.items()
+        return agrees and flattened(self.settings).keys() & self.config.keys() <= recorded.keys()
 
     def name_among(self, runs: Mapping[str, RunRecord]) -> str:
         """The name of the recorded run that this is, or a new one."""
@@ -68,7 +70,7 @@ class Candidate:
             if run.fingerprint == self.fingerprint and self.has_settings_of(run):
                 return name
         # A later setting counts only if it is used, so that a run that an earlier version cut off keeps its folder.
-        defaults = flattened(Config().to_dict())
+        defaults = flattened(Config().to_dict()) | (_PLAIN if self.config.get("threat.plain") else {})
         used = [(k, v) for k, v in self.config.items() if k in FIRST_KEYS or k not in defaults or v != defaults[k]]
         return f"{short_name(self.config['objective.name'])}-{digest_of([sorted(used), self.fingerprint])[:10]}"
 

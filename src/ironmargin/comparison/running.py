@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from ironmargin.comparison.design import Design, make_design
 from ironmargin.comparison.jobs import Job, Measure, run_in_parallel, run_job
 from ironmargin.comparison.study import Study
 from ironmargin.comparison.summary import summarise
-from ironmargin.config.settings import flattened, nested
+from ironmargin.config.settings import flattened, merged, nested
 from ironmargin.errors import InputError
 from ironmargin.formatting import counted, last_part, settings_text
 from ironmargin.models import ModelConfig
@@ -58,8 +59,7 @@ def run_study(study: Study, out: Path, *, jobs: int = 1, progress: bool = True) 
         raise InputError(f"--jobs must be at least 1, not {jobs}.")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("compare runs without torchrun. Use --jobs, which gives each run a GPU in turn.")
-    _earlier_runs(out)
-    design = make_design(study)
+    design = _design(study, out)
     with locked(out):
         runs, folder = _earlier_runs(out), out / "runs"
         say = console.say if progress else lambda text: None
@@ -91,8 +91,20 @@ def run_study(study: Study, out: Path, *, jobs: int = 1, progress: bool = True) 
 
 def outline(study: Study, out: Path) -> tuple[str, Results]:
     """What `run_study` would do, and the results so far. It checks every setting, and writes nothing."""
-    design, runs = make_design(study), _earlier_runs(out)
+    design, runs = _design(study, out), _earlier_runs(out)
     return _outline(design, runs, out), summarise(design, runs)
+
+
+def _design(study: Study, out: Path) -> Design:
+    """A study of a table records `threat.plain`. One that 0.1.0 began lacks it, and goes on under the plain ball."""
+    _earlier_runs(out)
+    design = make_design(study)
+    if design.every_candidate[0].config.get("threat.plain") is not False:
+        return design
+    if (out / FILE_NAME).exists() and "threat.plain" not in flattened(nested(read_results(out / FILE_NAME).study)):
+        as_begun = replace(study, shared=merged({"threat": {"plain": True}}, study.shared))
+        return replace(make_design(as_begun), study=study)
+    return replace(design, study=replace(study, shared=merged(study.shared, {"threat": {"plain": False}})))
 
 
 def _earlier_runs(out: Path) -> dict[str, RunRecord]:

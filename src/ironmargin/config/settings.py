@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from ironmargin.config import recipes
-from ironmargin.config.threat import ThreatConfig, inherited, normalised
+from ironmargin.config.threat import ThreatConfig, layered, normalised
 from ironmargin.data import DataConfig
 from ironmargin.errors import InputError, check_choice
 from ironmargin.evaluation import EvaluationConfig
@@ -202,7 +202,5 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
             # What the attack maximises is part of an objective's definition.
             common = _common() - {"attack_maximises"}
             earlier = {key: option for key, option in earlier.items() if key in common}
-        if section == "threat":
-            earlier = inherited(earlier, value)
-        result[section] = {**earlier, **value}
+        result[section] = layered(earlier, value) if section == "threat" else {**earlier, **value}
     return result

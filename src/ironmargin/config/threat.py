@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from ironmargin.config.table import ColumnRule, over_rows, rules_by_name
 from ironmargin.errors import InputError
 from ironmargin.runtime.user_code import names_code
 from ironmargin.settings import Number, Settings, plain
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from ironmargin.threats import Threat
 
 _BALL = re.compile(r"(l(?:inf|\d[\d.]*))(?::([^,]+))?", re.IGNORECASE)
+
+_RULES = ("columns", "categories", "goal")
 
 
 class Typed(tuple[str, ...]):
@@ -35,6 +38,10 @@ class ThreatConfig(Settings):
         spec: The threat as `--threat` takes it, or a list of them, which makes a union.
         train_on: For such a union, whether to train on its `worst` part, as by default, or on one at `random`.
         record: The threat instance that a Python call gave, as the run stored it.
+        columns: For a table, a rule for any column: its budget in its own units, its direction and its range.
+        categories: For a table, how many categories may change in a row.
+        goal: For a table, the only class that the attacker wants.
+        plain: For a table, whether to allow the whole ball, with rows that could not exist.
     """
 
     norm: str | None = None
@@ -43,6 +50,20 @@ class ThreatConfig(Settings):
     spec: tuple[str, ...] | None = None
     train_on: Literal["worst", "random"] | None = None
     record: dict[str, Any] | None = None
+    columns: dict[str, ColumnRule] = Field(default={})
+    categories: int = Field(default=0, ge=0)
+    goal: str | None = None
+    plain: bool | None = None
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _by_name(cls, value: Any) -> Any:
+        return rules_by_name(value or {})
+
+    @field_validator("goal", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return value if value is None else str(value)
 
     @field_validator("bounds", mode="before")
     @classmethod
@@ -57,7 +78,7 @@ class ThreatConfig(Settings):
 
     def build(self, data: "Data", named: "Threat | Sequence[str] | None" = None) -> "Threat":
         """`named` is what the command line or a Python call gave: the texts of `--threat`, or an instance."""
-        from ironmargin.threats import Threat
+        from ironmargin.threats import Table, Threat
 
         if isinstance(named, Threat):
             threat = named
@@ -66,9 +87,23 @@ class ThreatConfig(Settings):
         elif self.record:
             threat = self._from_record(data)
         else:
-            threat = self._ball(data)
+            threat = self._over_rows(self._ball(data), data)
+        is_own = isinstance(named, Threat) or self.record or not any(isinstance(part, Table) for part in threat.parts)
+        if is_own and (unused := [key for key in _RULES if getattr(self, key)]):
+            raise InputError(
+                f"threat.{unused[0]} is for the rows of a table under an ℓp norm, and not for images, --plain-ball or "
+                "a threat that was made in Python. Leave it out."
+            )
         threat.check_radius()
         return threat
+
+    def _over_rows(self, ball: "Threat", data: "Data") -> "Threat":
+        from ironmargin.threats import Lp
+        from ironmargin.threats.lp import is_lp
+
+        if self.plain or data.schema is None or not (isinstance(ball, Lp) and is_lp(ball)):
+            return ball
+        return over_rows(ball, data.schema, self.columns, self.categories, self.goal, data.class_names)
 
     def _bounds(self, data: "Data") -> Any:
         return {"data": data.bounds, "none": None}[self.bounds] if isinstance(self.bounds, str) else self.bounds
@@ -78,6 +113,15 @@ class ThreatConfig(Settings):
 
         threat = make_threat(self.norm or "linf", 0, bounds=self._bounds(data), scale=data.scale)
         eps = data.usual_radius(threat.name) if self.eps is None else self.eps
+        if eps is None and data.schema and (self.columns or self.categories):
+            budgeted = {name for name, rule in self.columns.items() if rule.budget is not None}
+            numbers = (each for each in data.schema if each.kind == "number" and each.deviation and not each.immutable)
+            if not (others := [each.name for each in numbers if each.name not in budgeted]):
+                return threat
+            raise InputError(
+                f"{others[0]} has no budget of its own. Give all such numbers one with --eps, such as 0.1 standard "
+                "deviations, or keep them as they are with --eps 0."
+            )
         if eps is None:
             example = {
                 "image": "8/255 for natural images under ℓ∞",
@@ -100,6 +144,9 @@ class ThreatConfig(Settings):
         resized = self.eps is not None and not named and all(":" in text for text in texts)
         eps = None if resized else self.eps
         parts = [parse_threat(text, eps=eps, bounds=self._bounds(data), scale=data.scale) for text in texts]
+        parts = [
+            part if names_code(text) else self._over_rows(part, data) for text, part in zip(texts, parts, strict=True)
+        ]
         threat = parts[0] if len(parts) == 1 else Union(*parts, train_on=self.train_on or "worst")
         return threat.with_eps(self.eps or 0) if resized else threat
 
@@ -114,11 +161,23 @@ class ThreatConfig(Settings):
                 threat = Union(*parts, train_on=threat.train_on)
         except (KeyError, TypeError) as error:
             raise InputError("threat.record is not as a run wrote it. Remove it, and give --threat.") from error
-        return threat if self.eps is None else threat.with_eps(self.eps)
+        return threat if self.eps in (None, radius_of(threat)) else threat.with_eps(self.eps or 0)
 
     def resolved(self, threat: "Threat") -> Self:
         """This section with what the data chose for `threat`."""
-        return self if self.spec else self.model_copy(update={"norm": threat.name, "eps": threat.eps})
+        from ironmargin.threats import Table
+
+        chosen: dict[str, Any] = {} if self.spec else {"norm": threat.name, "eps": radius_of(threat)}
+        if any(isinstance(part, Table) for part in threat.parts):
+            chosen["plain"] = False
+        return self.model_copy(update=chosen)
+
+
+def radius_of(threat: "Threat") -> float:
+    """The value of `--eps` that gives this threat."""
+    from ironmargin.threats import Table
+
+    return 0.0 if isinstance(threat, Table) and threat.by_budgets else threat.eps
 
 
 def normalised(section: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,7 +193,19 @@ def normalised(section: Mapping[str, Any]) -> dict[str, Any]:
     return rest | {"spec": [PurePath(text).name if names_code(text) else text for text in texts]}
 
 
-def inherited(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+def layered(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """`later` on top of a section. A column keeps its rule unless it is given another."""
+    kept = _inherited(earlier, later)
+    if later.get("plain") or later.get("record") or all(map(names_code, later.get("spec") or ["linf"])):
+        kept = {key: value for key, value in kept.items() if key not in _RULES}
+    elif any(map(later.get, _RULES)):
+        kept.pop("plain", None)
+    columns = [rules_by_name(section.get("columns") or {}) for section in (kept, later)]
+    is_added = all(rules and isinstance(rules, dict) for rules in columns)
+    return {**kept, **later} | ({"columns": columns[0] | columns[1]} if is_added else {})
+
+
+def _inherited(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
     """What is left of a section under `later`. A size means nothing for another kind of threat."""
     kinds = ("norm", "spec", "record")
     is_another = any(later.get(key) and plain(later[key]) != plain(earlier.get(key)) for key in kinds)

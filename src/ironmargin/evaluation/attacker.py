@@ -11,6 +11,7 @@ from ironmargin.evaluation.setup import Setup, climbed_part
 from ironmargin.evaluation.verdicts import Progress, Verdicts
 from ironmargin.runs.runner import Chunk, Runner, Work
 from ironmargin.runtime.batch import Batch
+from ironmargin.threats.table import goal_of
 
 LONG_ATTACK_CALLS = 500  # an attack that takes more for each example is saved every few batches
 BATCHES_BETWEEN_SAVES = 4
@@ -23,7 +24,7 @@ class Attacker:
         self.runner, self.threat = runner, setup.request.threat
         self.meter, self.target, self.verifier = setup.meter, setup.target, setup.verifier
         self.steps = schedule(setup.suite, self.threat.eps, setup.request.radii)
-        self._smooth = climbed_part(self.threat)
+        self._smooth, self._goal = climbed_part(self.threat), goal_of(self.threat)
         self._checks_gradients = setup.uses_gradients and self._smooth.eps > 0
         # A surrogate's gradient is expected to differ from finite differences, and noise would drown them.
         self._compares_gradients = (
@@ -42,6 +43,8 @@ class Attacker:
         total_weight = sum(step.weight for step in self.steps)
         for number, step in enumerate(self.steps):
             due = verdicts.robust if step.is_check else verdicts.broken_at == step.above
+            if self._goal is not None:
+                due = due & (verdicts.label != self._goal)
             waiting = (due & (verdicts.next_step <= number)).nonzero().squeeze(1)
             calls = len(waiting) * step.calls * self.verifier.passes // world.size
             self.meter.begin(f"Attacking with {step}", len(chunk.batch) * step.weight / total_weight, calls)
@@ -84,7 +87,8 @@ class Attacker:
         threat = step.stage.within(self.threat.with_eps(step.radius))
 
         def work(batch: Batch, generator: torch.Generator) -> tuple[Tensor, ...]:
-            search = step.stage.search(self.target, batch.x, batch.y, threat, generator, batch.extras)
+            y = batch.y if self._goal is None else 0 * batch.y  # the searches see two classes, as `towards` has it
+            search = step.stage.search(self.target, batch.x, y, threat, generator, batch.extras)
             (predicted, error), rejected = self.verifier.verify(batch, search.x_adv, threat)  # its claims are ignored
             return predicted, error, rejected, search.misled, search.x_adv[(predicted != batch.y) & step.is_headline]
 

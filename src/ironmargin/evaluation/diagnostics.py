@@ -14,6 +14,7 @@ from ironmargin.formatting import counted
 from ironmargin.runs.results import Diagnostic, Result
 from ironmargin.runtime.tasks import is_imbalanced
 from ironmargin.threats import Threat
+from ironmargin.threats.table import goal_of, warnings_on
 
 FEWEST_FOR_SHARES = 20  # with fewer examples, an uneven share of classes is likely to be luck
 GRADIENT_FREE_SHARE = 0.002  # AutoAttack's threshold
@@ -35,6 +36,7 @@ def diagnose(verdicts: Verdicts, setup: Setup) -> Iterator[Diagnostic]:
         message = f"The model's output is NaN on or near {lost:,} of the examples. They count as not robust."
         yield Diagnostic("nan-outputs", message)
     yield from probe.warnings()
+    yield from (Diagnostic(*warning) for warning in warnings_on(setup.request.threat))
     correct = f"the {int(verdicts.correct.sum()):,} correctly classified examples"
     yield from warnings_on_gradients(verdicts.gradient, correct, verdicts.robust)
     yield from _on_searches(verdicts, suite, setup.request.protocol, setup.request.threat)
@@ -52,6 +54,13 @@ def notes_on(verdicts: Verdicts, setup: Setup) -> Iterator[str]:
         yield "The searches followed the surrogate's gradients. Every verdict is the model's own."
     elif setup.request.surrogate is not None:
         yield "The surrogate was not used, since these searches take no gradients."
+    if (goal := goal_of(setup.request.threat)) is not None:
+        attacked = verdicts.label != goal
+        yield (
+            f"The attacker wants one outcome, so only the {counted(int(attacked.sum()), 'example')} of other classes "
+            f"could be attacked. The model gives {int((verdicts.predicted[attacked] == goal).sum()):,} of them that "
+            f"outcome as they are, and {int((verdicts.fooled_as[attacked] == goal).sum()):,} under attack."
+        )
     for index, stage in enumerate(setup.suite.stages):
         if stage.is_own and index:
             broken = counted(int((verdicts.stage == index).sum()), "example")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ironmargin.attacks.goal import towards
 from ironmargin.attacks.own import Attack
 from ironmargin.attacks.probe import EXAMPLES, Probe, probe_model
 from ironmargin.attacks.suites import Suite, black_box_suite, suite
@@ -22,6 +23,7 @@ from ironmargin.runtime.guards import Model
 from ironmargin.settings import check_count
 from ironmargin.threats import Threat
 from ironmargin.threats.lp import is_lp
+from ironmargin.threats.table import goal_of
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ def set_up(request: Request, model: Model, meter: Meter, runner: Runner) -> Setu
     """`meter` is the borrowed `model`."""
     threat, protocol, first = request.threat, request.protocol, runner.first_examples()
     threat.check(first.x)
+    goal = goal_of(threat)
     wants_gradients = protocol != "none" and climbed_part(threat).can_project
     verifier, thresholds = Verifier(meter, request.batch_size or EXAMPLES), thresholds_of(model)
     knows_trees = thresholds is not None and all(map(is_lp, threat.parts))  # a surrogate could then only mislead
@@ -81,9 +84,11 @@ def set_up(request: Request, model: Model, meter: Meter, runner: Runner) -> Setu
         elif protocol == "reference":
             chosen = _reference(threat, runner.seed, probe, first)
         else:
-            chosen = suite(protocol, threat, n_classes=probe.n_classes, random_model=probe.is_random)
+            chosen = suite(
+                protocol, threat, n_classes=probe.n_classes if goal is None else 2, random_model=probe.is_random
+            )
         target = Target(
-            meter,
+            towards(meter, goal),
             batch_size=request.batch_size or (reference.BATCH_SIZE if protocol == "reference" else None),
             bfloat16=False if protocol == "reference" or request.surrogate is not None else None,
             gradient_samples=chosen.gradient_samples,

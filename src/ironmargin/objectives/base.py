@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ironmargin.attacks.frozen import fast_form, training_form
+from ironmargin.attacks.goal import check_goal, is_attacked
 from ironmargin.attacks.maximiser import RULES, PointLoss, maximise
 from ironmargin.errors import InputError, IronmarginWarning, check_choice
 from ironmargin.losses.scores import at_label, check_labels, margin, smoothed
@@ -19,6 +20,7 @@ from ironmargin.objectives.context import Context, Inputs, Pass, RunState, passe
 from ironmargin.runtime.guards import Model, attacking, owner_of, rewinding_randomness, side_pass, weight_dtype
 from ironmargin.settings import check_number
 from ironmargin.threats import Threat
+from ironmargin.threats.table import goal_of
 
 if TYPE_CHECKING:
     from ironmargin.theory import Guarantee
@@ -246,7 +248,7 @@ class Objective(ABC):
             x = x.detach().to(torch.promote_types(x.dtype, torch.float32), copy=True)
             y, *others = (each.detach().clone() if isinstance(each, Tensor) else each for each in (y, *extras))
             first_score, score = self._scores(model, x, tuple(others), y, thorough)
-            return maximise(
+            x_adv = maximise(
                 score,
                 x,
                 self.threat,
@@ -256,6 +258,8 @@ class Objective(ABC):
                 generator=generator,
                 first_score=first_score,
             )
+        goal = goal_of(self.threat)
+        return x_adv if goal is None else torch.where(is_attacked(y, goal)[:, None], x_adv, x)
 
     def _scores(
         self, model: Model, x: Tensor, extras: tuple[Any, ...], y: Tensor, thorough: bool
@@ -264,6 +268,7 @@ class Objective(ABC):
         forward = passes_of(model, extras, features=self.uses_features, form=fast_form(model, self._state.compiler))
         in_float16 = _runs_in_float16(model, x)
         hook = self._defined_last("attack_score", "adversarial_term") or "adversarial_loss"
+        goal = goal_of(self.threat)
         at_x: dict[str, Pass] = {}  # each computed once, and only if a step needs it
 
         def score(x_adv: Tensor, kind: str) -> Tensor:
@@ -274,6 +279,10 @@ class Objective(ABC):
             adversarial = forward(x_adv)
             clean, logits = at_x.get("clean", adversarial), adversarial.logits
             labels = self._labels(y, logits, thorough)
+            if goal is not None:
+                check_goal(goal, logits.shape[1])
+                if logits.shape[1] > 2:  # with two classes, every mistake is the goal
+                    return logits.log_softmax(1)[:, goal]
             if kind == "term" and hook == "adversarial_term":
                 context = Context(
                     x, x_adv, extras, labels, clean, adversarial, model, self._state, self.uses_features, at_x

@@ -13,7 +13,7 @@ from ironmargin.objectives.base import Objective, cross_entropy
 from ironmargin.objectives.context import Inputs, unpack
 from ironmargin.runtime.guards import Model
 from ironmargin.settings import check_number
-from ironmargin.threats import Lp
+from ironmargin.threats import Lp, Table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +48,8 @@ class GaussianNoise(Objective):
         super().__post_init__()
         if not isinstance(self.threat, Lp):
             raise InputError(f"Gaussian noise is for an ℓ₂ ball, such as im.L2(0.5), and {self.threat} is not one.")
+        if isinstance(self.threat, Table) and self.threat.changes_categories:
+            raise InputError("Gaussian noise cannot change categories. Choose another objective, or --categories 0.")
         if self.sigma is None:
             object.__setattr__(self, "sigma", self.threat.eps)
         check_number("sigma", self.sigma, above=0)

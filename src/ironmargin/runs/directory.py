@@ -125,7 +125,10 @@ class RunDirectory:
                 f"{self.config} is damaged or was edited: {problem}. Restore it from {copy}. To change a setting, give "
                 "it as an option, or train a new run from an edited copy of the file."
             )
-        return manifest.config or found
+        config = manifest.config or found
+        if manifest.kind == "table":  # 0.1.0 had no such setting, and always allowed the whole ball
+            config = config | {"threat": {"plain": True} | config["threat"]}
+        return config
 
     def _config_problem(self, found: Any, manifest: Manifest) -> str | None:
         if not isinstance(found, dict):

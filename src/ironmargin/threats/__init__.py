@@ -14,6 +14,7 @@ from ironmargin.threats.lp import L1, L2, Linf, Lp
 from ironmargin.threats.patch import Patch
 from ironmargin.threats.spatial import Spatial
 from ironmargin.threats.stored import StoredThreat
+from ironmargin.threats.table import Table
 from ironmargin.threats.union import Union
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Lp",
     "Patch",
     "Spatial",
+    "Table",
     "Threat",
     "Union",
     "make_threat",
@@ -103,6 +105,8 @@ def threat_from_dict(record: Mapping[str, Any]) -> Threat:
         return Union(*map(threat_from_dict, record["fields"]["parts"]), train_on=record["fields"]["train_on"])
     if "code" in record or not (name in THREATS or _NORM.fullmatch(name)):
         return StoredThreat(record["eps"], **shared, record=record)
+    if "table" in record:
+        return Table.from_dict(record, norm_order(name))
     if "fields" in record:
         return THREATS[name](**record["fields"], **shared).with_eps(record["eps"])
     return THREATS[name](record["eps"], **shared) if name in THREATS else make_threat(name, record["eps"], **shared)

@@ -33,6 +33,8 @@ class Lp(Threat):
 
     p: float = field(default=math.nan, kw_only=True)
 
+    _rounds = False  # whether its `_ball` rounds each point to a part of the ball, as a table's does
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.p != math.inf:
@@ -118,8 +120,8 @@ class Lp(Threat):
     def _scaled(self, delta: Tensor) -> Tensor:
         return delta if self.scale is None else delta * self.unit(delta)
 
-    def _ball(self, x: Tensor) -> Ball:
-        return STANDARD_BALLS.get(self.p, Ball)(self, x, stop_early=False)
+    def _ball(self, x: Tensor, *, stop_early: bool = False) -> Ball:
+        return STANDARD_BALLS.get(self.p, Ball)(self, x, stop_early=stop_early)
 
 
 @dataclass(frozen=True)
@@ -180,8 +182,8 @@ class L1(Lp):
 
 
 def is_lp(threat: Threat) -> bool:
-    """Whether the threat is one of our ℓp balls, and no subclass."""
-    return type(threat) in (Linf, L2, L1, Lp)
+    """Whether the threat is one of our ℓp balls or a table's rows in one, and no user's subclass."""
+    return isinstance(threat, Lp) and type(threat).__module__.startswith("ironmargin.")
 
 
 def has_lp_geometry(threat: Threat) -> bool:
@@ -190,8 +192,13 @@ def has_lp_geometry(threat: Threat) -> bool:
     return all(getattr(type(threat), name) is getattr(Lp, name) for name in geometry)
 
 
+def has_ball(threat: Threat) -> bool:
+    """Whether searches can move in an ℓp `Ball`."""
+    return has_lp_geometry(threat) or (isinstance(threat, Lp) and threat._rounds)
+
+
 def is_standard(threat: Threat) -> bool:
-    """Whether the threat is a plain ℓ∞, ℓ₂ or ℓ₁ ball."""
+    """Whether the threat is a plain ℓ∞, ℓ₂ or ℓ₁ ball, or a table's rows in one."""
     return is_lp(threat) and threat.p in STANDARD_BALLS
 
 
@@ -201,6 +208,6 @@ def require_standard(threat: Threat, attack: str, instead: str) -> None:
         raise InputError(f"{attack} is defined for Linf, L2 and L1 only, not for {threat}. Use {instead}.")
 
 
-def region_around(threat: Threat, x: Tensor) -> Region:
+def region_around(threat: Threat, x: Tensor, *, stop_early: bool = True) -> Region:
     """The threat's set around each of the examples x."""
-    return STANDARD_BALLS.get(threat.p, Ball)(threat, x) if has_lp_geometry(threat) else Region(threat, x)
+    return threat._ball(x, stop_early=stop_early) if isinstance(threat, Lp) and has_ball(threat) else Region(threat, x)

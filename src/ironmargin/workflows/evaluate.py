@@ -13,6 +13,7 @@ from ironmargin.attacks.own import Attack
 from ironmargin.attacks.suites import suite
 from ironmargin.attacks.verifier import Verifier
 from ironmargin.bounds.region import check_threat
+from ironmargin.config.threat import radius_of
 from ironmargin.data import Data, Split
 from ironmargin.data.labels import listed
 from ironmargin.errors import InputError
@@ -193,7 +194,7 @@ def _options(threat: Threat, config: EvaluationConfig, seed: int, *, has_size: b
 
     options = {
         "--norm": threat.name if is_lp(threat) and not has_size else None,
-        "--eps": None if has_size else exact(threat.eps),
+        "--eps": None if has_size else exact(radius_of(threat)),
         "--protocol": config.protocol,
         "--radii": config.radii if config.radii == "auto" else ",".join(map(exact, config.radii)) or None,
         "--split": None if config.split == "test" else config.split,

@@ -32,7 +32,8 @@ from ironmargin.runs.directory import Manifest, OwnObjective, RunDirectory
 from ironmargin.runtime.devices import describe_hardware
 from ironmargin.runtime.fingerprints import weights_digest
 from ironmargin.runtime.world import World
-from ironmargin.threats import Threat
+from ironmargin.threats import Table, Threat
+from ironmargin.threats.table import warnings_on
 from ironmargin.training.batches import Batches
 from ironmargin.training.placement import placed
 from ironmargin.training.schedule import Schedule
@@ -60,7 +61,13 @@ class Plan:
     @property
     def is_in_deviations(self) -> bool:
         """Whether the threat has a table's scale. An instance brings its own."""
-        return self.data.kind == "table" and not self.config.threat.record and self.threat.scale is not None
+        has_budgets = isinstance(self.threat, Table) and not self.threat.is_in_deviations
+        return (
+            self.data.kind == "table"
+            and not self.config.threat.record
+            and self.threat.scale is not None
+            and not has_budgets
+        )
 
     @contextmanager
     def ready(self, world: World) -> Iterator[tuple[Stepper, Batches]]:
@@ -172,9 +179,8 @@ def make_plan(
         ),
     }
     config, own = config.model_copy(update=resolved), own_record(objective, name, n_classes)
-    return Plan(
-        config, data, train, held_out, extra, threat, objective, built.model, built.notes, own, built.has_new_head
-    )
+    notes = (*built.notes, *(f"Warning: {message}" for _, message in warnings_on(threat)))
+    return Plan(config, data, train, held_out, extra, threat, objective, built.model, notes, own, built.has_new_head)
 
 
 def _with_defaults(section: dict[str, Any], objective: Objective) -> dict[str, Any]:

@@ -63,7 +63,8 @@ def add_proof(
         proof = prove()
     result["certification"] = proof.to_dict()
     for diagnostic in proof.diagnostics:
-        result.warn(*diagnostic)
+        if diagnostic not in result.diagnostics:
+            result.warn(*diagnostic)
     if folder is not None:
         world.on_writer(lambda: write_verdicts(folder, proof, examples, rows))
 

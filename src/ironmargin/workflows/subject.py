@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import nn
 
 from ironmargin.config.settings import nested
-from ironmargin.config.threat import ThreatConfig, Typed, inherited
+from ironmargin.config.threat import ThreatConfig, Typed, layered
 from ironmargin.data import Data, DataConfig, Split
 from ironmargin.errors import InputError
 from ironmargin.evaluation import EvaluationConfig
@@ -63,11 +63,13 @@ class Subject:
     def threat(self) -> Threat:
         """The run's threat, as far as the options do not change it. Only a command that needs one builds it."""
         recorded, asked = dict(self.run.config.get("threat", {})) if self.run else {}, _given(self.request.threat)
-        recorded = inherited(recorded, asked)
         is_ball = not (recorded.get("spec") or recorded.get("record"))
         if is_ball and "norm" in asked and norm_order(asked["norm"]) != norm_order(recorded.get("norm") or "linf"):
-            recorded["eps"] = None  # a radius means nothing under another norm
-        return validated(ThreatConfig, recorded | asked, prefix="threat").build(self.data, self.request.named_threats)
+            recorded["eps"] = (
+                0 if recorded.get("eps") == 0 and recorded.get("columns") else None
+            )  # a radius means nothing under another norm
+        config = validated(ThreatConfig, layered(recorded, asked), prefix="threat")
+        return config.build(self.data, self.request.named_threats)
 
     @property
     def about(self) -> dict[str, Any]:

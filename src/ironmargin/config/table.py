@@ -1,0 +1,232 @@
+"""From a table's columns and the user's rules for them to a threat."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ironmargin.errors import InputError, unknown_name
+from ironmargin.settings import Number, Settings, check_number, validated
+
+if TYPE_CHECKING:
+    from ironmargin.data.schema import Column, Schema
+    from ironmargin.threats import Lp
+    from ironmargin.threats.table import Table
+    from ironmargin.threats.table_columns import Rule
+
+_USAGE = "a budget, up or down, and a range LOW..HIGH, as in age=2,up,18..90"
+
+
+class ColumnRule(Settings):
+    """What the attacker may do to one column. As text it is any of the three, as in "2, up, 18..90".
+
+    Attributes:
+        budget: The most that a number may move, in its own units. 0 fixes any column.
+        direction: `up` or `down`, if it may move one way only.
+        range: `[low, high]`, which it stays within. Either may be null.
+    """
+
+    budget: Number | None = Field(default=None, ge=0)
+    direction: Literal["up", "down"] | None = None
+    range: tuple[Number | None, Number | None] = (None, None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if isinstance(value, Mapping | ColumnRule):
+            return value
+        rule: dict[str, Any] = {}
+        for part in (part.strip().lower().removeprefix("only ") for part in str(value).split(",")):
+            key = "direction" if part in ("up", "down") else "range" if ".." in part else "budget"
+            # "1,000" has two budgets, and "+2" or "-2" may be meant as a direction.
+            if key in rule or (key == "budget" and not re.match(r"[\d.]", part)):
+                raise ValueError(f"{value!r} is no rule for a column. Give any of {_USAGE}.")
+            rule[key] = [end.strip() or None for end in part.split("..", 1)] if key == "range" else part
+        return rule
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        low, high = self.range
+        if low is not None and high is not None and low > high:
+            raise ValueError(f"the range {low:g}..{high:g} is empty. Give its lower end first.")
+        return self
+
+
+def rules_by_name(rules: Any) -> Any:
+    """The texts of `--column` as a mapping. A name may hold "=", and a rule cannot."""
+    if isinstance(rules, Mapping):
+        return {str(name): rule for name, rule in rules.items()}
+    if not isinstance(rules, str | list | tuple):
+        return rules
+    named = {}
+    for text in [rules] if isinstance(rules, str) else rules:
+        name, _, rule = str(text).rpartition("=")
+        if not name:
+            raise InputError(f"--column takes NAME=RULE, not {text!r}. A rule has any of {_USAGE}.")
+        if name in named:
+            raise InputError(f"--column names {name} twice. Give it one rule, with any of {_USAGE}.")
+        named[name] = rule
+    return named
+
+
+def over_rows(
+    ball: "Lp",
+    schema: "Schema",
+    rules: Mapping[str, ColumnRule],
+    categories: int,
+    goal: str | int | None,
+    classes: Sequence[Any] | None,
+) -> "Table":
+    """The rows within a ball that could exist. At a radius of 0, only what the `rules` and `categories` allow moves."""
+    from ironmargin.threats.table import Table
+
+    rules = {_column_named(name, schema): rule for name, rule in rules.items()}
+    by_budgets = ball.eps == 0 and (categories > 0 or any(rule.budget for rule in rules.values()))
+    eps, scale, columns = 1.0 if by_budgets else ball.eps, [0.0] * schema.width, []
+    for column in schema:
+        asked = rules.get(column.name, ColumnRule())
+        rule = _rule(column, asked)
+        if not (rule.fixed or rule.is_category):
+            scale[rule.start] = asked.budget / eps if asked.budget else 0.0 if by_budgets else column.deviation
+            rule = replace(rule, fixed=scale[rule.start] == 0)
+        columns.append(rule)
+    position, name = _goal(goal, classes)
+    threat = Table(
+        eps,
+        p=ball.p,
+        bounds=ball.bounds,
+        scale=scale,
+        columns=tuple(columns),
+        categories=categories,
+        goal=position,
+        goal_name=name,
+        by_budgets=by_budgets,
+    )
+    if eps and not (any(scale) or threat.changes_categories):
+        raise InputError(
+            "The attacker can change nothing: every column is a category, constant or fixed. Let categories change "
+            "with --categories 1, give a number a budget with --column NAME=BUDGET, or set --eps 0 for no attack."
+        )
+    return threat
+
+
+def _column_named(name: str, schema: "Schema") -> str:
+    names = [column.name for column in schema]
+    if name in names:
+        return name
+    if group := next((column for column in schema if name in column.sources), None):
+        raise InputError(f"{name} is one value of the one-hot group {group.name!r}. Give the rule for that group.")
+    raise unknown_name("column", name, names)
+
+
+def _rule(column: "Column", asked: ColumnRule) -> "Rule":
+    from ironmargin.threats.table_columns import Rule
+
+    if column.immutable and (asked.budget or asked.direction):
+        raise InputError(f"{column.name} is immutable, and has a rule for how it may change too. Drop one of them.")
+    fixed = column.immutable or asked.budget == 0
+    rule = Rule(column.name, column.start, column.stop, column.flag, direction=asked.direction, fixed=fixed)
+    if column.kind == "number":
+        low, high = asked.range
+        if low is None and column.low >= 0:
+            low = 0.0
+        return replace(rule, whole=column.whole, low=low, high=high, has_budget=bool(asked.budget))
+    if asked.budget or asked.range != (None, None) or (asked.direction and column.kind != "binary"):
+        takes = "0, up or down" if column.kind == "binary" else "0"
+        raise InputError(
+            f"{column.name} is a category, so its rule can only be {takes}; 0 fixes it. Say how many categories may "
+            "change with --categories."
+        )
+    return replace(rule, is_category=True, baseline=column.baseline or column.kind == "binary")
+
+
+def _goal(goal: str | int | None, classes: Sequence[Any] | None) -> tuple[int | None, str | None]:
+    if goal is None:
+        return None, None
+    if classes is None:
+        if not isinstance(goal, int) or goal < 0:
+            raise InputError(f"To name the goal {goal!r}, give classes= too. Or give the position of its output.")
+        return goal, None
+    names = [f"{name:.15g}" if isinstance(name, float) else str(name) for name in classes]
+    if str(goal) not in names:
+        raise unknown_name("class", str(goal), names)
+    return names.index(str(goal)), str(goal)
+
+
+def table_threat(
+    rows: Any,
+    eps: float = 0.0,
+    *,
+    norm: str = "linf",
+    columns: Mapping[str | int, Any] | None = None,
+    categories: int = 0,
+    goal: str | int | None = None,
+    classes: Sequence[Any] | None = None,
+    kinds: Mapping[str | int, str] | None = None,
+) -> "Table":
+    """A threat for a table, under which every adversarial row could exist.
+
+        ‖(x′ − x) / budget‖_p ≤ 1 over the numbers,  and at most `categories` categories differ
+
+    Whole numbers stay whole, and a column that is never negative stays so. Columns of 0 and 1, and one-hot groups,
+    are categories. All of that is read from `rows`; `threat.column_lines()` shows the outcome.
+
+    Args:
+        rows: The training rows as the model takes them, [N, D]: a DataFrame, an array or a tensor. Without a
+            DataFrame's names, the columns are known by their positions, from 0.
+        eps: The budget of a number that has none of its own, in its standard deviations. At 0 it cannot change.
+        norm: How the numbers share their budgets: "linf" (not at all), "l2", "l1" or another ℓp norm.
+        columns: A rule for any column, with its budget in its own units, its direction and its range, such as 500,
+            "2, up, 18..90" or {"budget": 2, "direction": "up", "range": (18, 90)}. 0 fixes a column.
+        categories: How many categories may change in a row.
+        goal: The only answer that the attacker wants: one of `classes`, or without them the position of an output.
+        classes: The model's classes in the order of its outputs, such as an estimator's `classes_`.
+        kinds: "number" for a column that only looks whole, or "whole" for one that only looks like a category.
+
+    Returns:
+        The threat, for `im.evaluate`, `im.certify`, the attacks and the objectives.
+
+    Example:
+        >>> rows = torch.tensor([[30, 1200.5, 0], [45, 80.0, 1], [62, 0.0, 1]])
+        >>> threat = im.table_threat(rows, columns={0: "2, up", 1: 100}, categories=1)
+        >>> threat.project(rows[1:2], torch.tensor([[46.4, -50.0, 0.2]])).tolist()
+        [[46.0, 0.0, 0.0]]
+    """
+    from ironmargin.config.threat import ThreatConfig
+    from ironmargin.threats import make_threat
+
+    check_number("eps", eps, at_least=0)
+    config = validated(ThreatConfig, {"columns": columns or {}, "categories": categories})
+    if not (eps or categories or any(rule.budget for rule in config.columns.values())):
+        raise InputError("The attacker can change nothing. Give eps, a budget in columns=, or categories=.")
+    ball: Any = make_threat(norm, eps, bounds=None)
+    goal = goal.item() if hasattr(goal, "item") else goal  # type: ignore[union-attr]
+    classes = classes.tolist() if hasattr(classes, "tolist") else classes  # type: ignore[union-attr]
+    return over_rows(ball, _schema_of(rows, kinds or {}), config.columns, config.categories, goal, classes)
+
+
+def _schema_of(rows: Any, kinds: Mapping[str | int, str]) -> "Schema":
+    import numpy as np
+
+    from ironmargin.data.tables.survey import survey
+
+    try:
+        values = np.asarray(rows.detach().cpu() if hasattr(rows, "detach") else rows, np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The rows must all be numbers ({error}). Encode text first, as get_dummies does.") from error
+    if values.ndim != 2 or not values.size:
+        raise InputError(f"The rows must have the shape [rows, columns], not {list(values.shape)}.")
+    names = [str(name) for name in getattr(rows, "columns", range(values.shape[1]))]
+    if len(set(names)) < len(names):
+        raise InputError("Two columns have the same name. Rename one.")
+    if broken := [name for name, total in zip(names, values.sum(0), strict=True) if not math.isfinite(total)]:
+        raise InputError(f"The column {broken[0]} holds NaN or infinity. Fill those cells as you do for the model.")
+    for name, kind in kinds.items():
+        if str(name) not in names:
+            raise unknown_name("column", str(name), names)
+        if kind not in ("number", "whole"):
+            raise unknown_name("kind", kind, ("number", "whole"))
+    return survey(names, values, slice(None), {}, {str(name): kind for name, kind in kinds.items()})[0]

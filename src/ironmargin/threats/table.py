@@ -1,0 +1,277 @@
+"""A threat for tables, in which every row could exist."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ironmargin.errors import InputError
+from ironmargin.formatting import counted
+from ironmargin.settings import format_radius
+from ironmargin.threats.base import RADIUS_TOLERANCE, Threat
+from ironmargin.threats.lp import Lp
+from ironmargin.threats.table_categories import Choices
+from ironmargin.threats.table_columns import Rule
+from ironmargin.threats.table_region import ROWS, Rows
+
+_STEP_TOLERANCE = 1 + 1e-6  # a budget of 2 is stored as eps times a scale, which may round to just below 2
+_MOST_NAMED = 8
+
+
+class Span(NamedTuple):
+    """The least and the greatest value of each cell, and whether it must stay whole, each [B, D]."""
+
+    low: Tensor
+    high: Tensor
+    whole: Tensor
+
+
+@dataclass(frozen=True, repr=False)
+class Table(Lp):
+    """The rows whose numbers lie in an ℓp ball and keep their columns' rules, with up to `categories` others changed.
+
+    `im.table_threat` makes one. A column's budget is eps times its scale, so `with_eps` changes every budget in
+    proportion. With `by_budgets`, only columns with a budget of their own move, and eps is a multiple of those.
+    """
+
+    columns: tuple[Rule, ...] = field(kw_only=True)
+    categories: int = field(default=0, kw_only=True)
+    goal: int | None = field(default=None, kw_only=True)
+    goal_name: str | None = field(default=None, kw_only=True)
+    by_budgets: bool = field(default=False, kw_only=True)
+
+    _rounds = True
+
+    def span(self, x: Tensor) -> Span:
+        """A cell that breaks its column's rule already may stay as it is, and can get no further from its range."""
+        flags = pad(x, (0, 1))[:, self._tensor(x, "flag").long()]
+        stays, direction = (flags != 0) | (self.unit(x) == 0), self._tensor(x, "direction")
+        low, high = self.limits(x)
+        low = torch.where(stays | (direction > 0), x, low.maximum(self._tensor(x, "low")).minimum(x))
+        high = torch.where(stays | (direction < 0), x, high.minimum(self._tensor(x, "high")).maximum(x))
+        whole = (self._tensor(x, "whole") > 0) & (x == x.round())
+        # Always in float32, so that a proof in float64 covers the same steps.
+        steps = (self.unit(x).float() * (self.eps * _STEP_TOLERANCE)).floor().to(x.dtype)
+        low, high = (
+            low.where(~whole, low.ceil().maximum(x - steps)),
+            high.where(~whole, high.floor().minimum(x + steps)),
+        )
+        return Span(low, high, whole)
+
+    def choices(self, x: Tensor) -> Choices | None:
+        """What each row's categories may change to, if any can. A missing or unknown category stays."""
+        if not self.changes_categories:
+            return None
+        features, exists = self._tensor(x, "features").long(), self._tensor(x, "exists") > 0
+        flags, direction = self._tensor(x, "category flag").long(), self._tensor(x, "category direction")[:, None]
+        padded = pad(x, (0, 1))
+        values = padded[:, features]
+        values = torch.where(exists & (features == x.shape[1]), 1 - values.sum(2, keepdim=True), values)
+        is_known = ((values == 0) | (values == 1)).all(2) & (values.sum(2) == 1) & (padded[:, flags] == 0)
+        current = values.argmax(2)
+        way = torch.arange(features.shape[1], device=x.device) - current[:, :, None]
+        allowed = exists & is_known[:, :, None] & (way != 0) & (way * direction >= 0)
+        return Choices(features, current, allowed, min(self.categories, len(features)))
+
+    def contains(self, x: Tensor, x_adv: Tensor) -> Tensor:
+        """Whether each x_adv is a row that the attacker may make of its x. Only the radius has a tolerance."""
+        low, high, whole = self.span(x)
+        kept = (x_adv >= low) & (x_adv <= high) & (~whole | (x_adv == x_adv.round()))
+        rounding = torch.finfo(x.dtype).eps * torch.maximum(x.abs(), x_adv.abs())
+        size = ((x_adv - x).abs() - torch.where(whole, rounding.floor(), rounding)).clamp_min(0)
+        inside = x_adv.isfinite().all(1) & (self.norm(size) <= self.eps * (1 + RADIUS_TOLERANCE))
+        if (choices := self.choices(x)) is None:
+            return inside & kept.all(1)
+        # The categories are right if they are exactly those of the allowed row that is nearest.
+        is_number = self.unit(x) > 0
+        nearest = x + choices.change(choices.nearest(x_adv), x)
+        return inside & torch.where(is_number, kept, x_adv == nearest).all(1)
+
+    def norm(self, delta: Tensor) -> Tensor:
+        """The norm of the change in the numbers. Categories are counted apart."""
+        return super().norm(delta * (self.unit(delta) > 0) if self.changes_categories else delta)
+
+    def sample(self, x: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
+        """A random point of the ball, rounded to a row, and a random choice of categories."""
+        point = self.project(x, super().sample(x, generator=generator))
+        if (choices := self.choices(x)) is None:
+            return point
+        device = generator.device if generator else x.device
+        draws = torch.rand(*choices.allowed.shape[:2], 1 + choices.allowed.shape[2], generator=generator, device=device)
+        stays, gains = draws.to(x.device).tensor_split([1], 2)
+        categories = torch.where(stays[:, :, 0] < 0.25, choices.current, choices.best(gains))
+        return point + choices.change(categories, x)
+
+    def project(self, x: Tensor, x_adv: Tensor) -> Tensor:
+        """Into the ball, and then to the nearest whole numbers and categories that the budget allows."""
+        if self.eps == 0:
+            return x.clone()
+        rows = self._ball(x)
+        return rows.point(rows.project(rows.offset(x_adv)))
+
+    def step(self, x: Tensor, x_adv: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
+        rows = self._ball(x)
+        sizes = size[:, None] if isinstance(size, Tensor) else x.new_full((len(x), 1), size)
+        return rows.point(rows.step(rows.offset(x_adv), rows.grad(gradient).nan_to_num(), sizes))
+
+    def extreme(self, x: Tensor, gradient: Tensor) -> Tensor:
+        rows = self._ball(x)
+        return rows.point(rows.extreme(rows.grad(gradient).nan_to_num()))
+
+    def _ball(self, x: Tensor, *, stop_early: bool = False) -> Rows:
+        return ROWS.get(self.p, Rows)(self, x, stop_early=stop_early)
+
+    def searches(self) -> tuple[str, ...]:
+        return ("margin", "cells") if self.p == math.inf else ("margin", "fab-t", "cells")
+
+    def check(self, x: Tensor) -> None:
+        if isinstance(x, Tensor) and x.shape[1:] != (len(self.scale),):
+            raise InputError(
+                f"The threat is for rows of {len(self.scale)} features, not for inputs of shape {list(x.shape)}. "
+                "Make it from the same columns that the model takes."
+            )
+        super().check(x)
+
+    def check_radius(self) -> None:
+        """A budget that covers a column's whole range is a fair thing to ask of a table."""
+
+    @cached_property
+    def has_whole(self) -> bool:
+        return any(rule.whole and not rule.fixed for rule in self.columns)
+
+    @property
+    def changes_categories(self) -> bool:
+        return self.categories > 0 and self.eps > 0 and bool(self._category_rules)
+
+    @property
+    def is_in_deviations(self) -> bool:
+        """Whether a radius in standard deviations says it all."""
+        return not (self.changes_categories or self.goal is not None or any(rule.has_budget for rule in self.columns))
+
+    def column_lines(self) -> dict[str, str]:
+        """What may happen to each column, in its own units. Except under ℓ∞, that is if no other number moves."""
+        categories = self.categories if self.eps else 0
+        return {rule.name: rule.words(self._reach(rule), categories) for rule in self.columns}
+
+    @property
+    def stuck(self) -> list[str]:
+        """The whole columns whose budget is above 0 and below one step."""
+        return [rule.name for rule in self.columns if rule.whole and 0 < self._reach(rule) < 1]
+
+    def describe(self, *, kind: str | None = None) -> str:
+        own = [rule for rule in self.columns if rule.has_budget or rule.direction]
+        lines, powers = self.column_lines(), []
+        if any(self.scale):
+            usual = f"{format_radius(self.eps)} standard deviations"
+            budget = "its own budget" if self.by_budgets else f"its own budget, or else {usual}" if own else usual
+            shared = "" if self.p == math.inf else f", a budget that they share in the {self._symbol} norm"
+            powers.append(f"change each number within reach by up to {budget}{shared}")
+        if self.changes_categories:
+            powers.append(f"change up to {self._counted_categories}")
+        aim = "" if self.goal is None else f", in order to get the answer {self.goal_name or self.goal}"
+        details = "; ".join(f"{rule.name} {lines[rule.name]}" for rule in own[:_MOST_NAMED])
+        details += f"; and {len(own) - _MOST_NAMED} more" if len(own) > _MOST_NAMED else ""
+        sentence = f"{' and '.join(powers) or 'change nothing'}{aim}, as long as the row could exist"
+        return f"{sentence} ({details})" if details else sentence
+
+    def to_dict(self) -> dict[str, Any]:
+        blank = asdict(Rule("", -1, -1))
+        columns = [{key: value for key, value in vars(rule).items() if value != blank[key]} for rule in self.columns]
+        options = {name: getattr(self, name) for name in ("categories", "goal", "goal_name", "by_budgets")}
+        return super().to_dict() | {"table": options | {"columns": columns}}
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any], p: float) -> Self:
+        options = dict(record["table"])
+        options["columns"] = tuple(Rule(**rule) for rule in options["columns"])
+        return cls(record["eps"], p=p, bounds=record["bounds"], scale=record["scale"], **options)
+
+    def _own_fields(self) -> dict[str, Any]:
+        return {}
+
+    def __str__(self) -> str:
+        budgets = sum(rule.has_budget for rule in self.columns)
+        parts = [f"{self._symbol} {format_radius(self.eps)}"]
+        if not (self.by_budgets or self.is_in_deviations):
+            parts[0] += " standard deviations"
+        if self.by_budgets:
+            parts = [f"{parts[0]} × the columns' budgets"] if budgets else []
+        elif budgets:
+            parts.append(counted(budgets, "own budget"))
+        if self.changes_categories:
+            parts.append(self._counted_categories)
+        if self.goal is not None:
+            parts.append(f"towards {self.goal_name or self.goal}")
+        return ", ".join(parts) or "no change"
+
+    def __repr__(self) -> str:
+        return f"<Table {self}, of {counted(len(self.columns), 'column')}>"
+
+    @property
+    def _symbol(self) -> str:
+        return Threat.__str__(self).split()[0]
+
+    @property
+    def _counted_categories(self) -> str:
+        return "1 category" if self.categories == 1 else f"{self.categories} categories"
+
+    def _reach(self, rule: Rule) -> float:
+        return self.eps * self.scale[rule.start] * (_STEP_TOLERANCE if rule.whole else 1)
+
+    @cached_property
+    def _category_rules(self) -> list[Rule]:
+        return [rule for rule in self.columns if rule.is_category and not rule.fixed]
+
+    def _tensor(self, x: Tensor, name: str) -> Tensor:
+        return self._like(x, f"table {name}", self._layout[name])
+
+    @cached_property
+    def _layout(self) -> dict[str, list]:
+        """The rules as lists, by feature and then by category column. The place after the last feature is none."""
+        none, signs = len(self.scale), {"up": 1, "down": -1, None: 0}
+        numbers = {rule.start: rule for rule in self.columns if not rule.is_category}
+        rules = [numbers.get(feature, Rule("", feature, feature + 1)) for feature in range(none)]
+        groups = [
+            [none, *range(rule.start, rule.stop)] if rule.baseline else list(range(rule.start, rule.stop))
+            for rule in self._category_rules
+        ]
+        widest = max(map(len, groups), default=0)
+        return {
+            "low": [-math.inf if rule.low is None else rule.low for rule in rules],
+            "high": [math.inf if rule.high is None else rule.high for rule in rules],
+            "whole": [rule.whole for rule in rules],
+            "direction": [signs[rule.direction] for rule in rules],
+            "flag": [none if rule.flag is None else rule.flag for rule in rules],
+            "features": [group + [none] * (widest - len(group)) for group in groups],
+            "exists": [[place < len(group) for place in range(widest)] for group in groups],
+            "category flag": [none if rule.flag is None else rule.flag for rule in self._category_rules],
+            "category direction": [signs[rule.direction] for rule in self._category_rules],
+        }
+
+
+def warnings_on(threat: Threat) -> list[tuple[str, str]]:
+    """The code and the words of each reason why the threat may flatter a model."""
+    tables = [part for part in threat.parts if isinstance(part, Table)]
+    stuck = [name for name in tables[0].stuck if all(name in each.stuck for each in tables)] if tables else []
+    if not stuck:
+        return []
+    more = f" and {len(stuck) - _MOST_NAMED} more" if len(stuck) > _MOST_NAMED else ""
+    message = (
+        f"The budget is below one whole step in {counted(len(stuck), 'column')}, which the attacker therefore cannot "
+        f"move: {', '.join(stuck[:_MOST_NAMED])}{more}. That makes a model look robust. Raise --eps, give such a "
+        "column a budget with --column NAME=1, or fix it with --column NAME=0 if it truly cannot change."
+    )
+    return [("budget-too-small", message)]
+
+
+def goal_of(threat: Threat) -> int | None:
+    """The only class that the attacker wants, if there is one."""
+    goals = {part.goal if isinstance(part, Table) else None for part in threat.parts}
+    if len(goals) > 1:
+        raise InputError(f"The parts of {threat} have different goals. Give all of them the same one, or none.")
+    return goals.pop()
