@@ -13,8 +13,11 @@ from ironmargin.cli.app import main
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+collect_ignore = ["accelerator"]  # unless it is named: test_on_an_accelerator.py gives it a process of its own
+
 
 def pytest_configure():
+    os.environ["IRONMARGIN_DEVICE"] = "cpu"  # the tests compare exactly. Those for a GPU name it
     # The tests' tensors are tiny, and the test files run side by side.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -1,5 +1,6 @@
 """Decide once how a source's examples become a model's inputs, and record it so that it can be repeated."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -63,8 +64,10 @@ class Plan:
 
     def _decode(self, examples: Encoded, keep: np.ndarray, step: int) -> Iterator[np.ndarray]:
         items, total, shape = compress(examples.items(), keep), int(keep.sum()), cast(Shape, self.shape)
+        # torchrun gives each process one thread, but one process decodes while the others wait for the cache.
+        threads = os.cpu_count() if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 else torch.get_num_threads()
         with (
-            ThreadPoolExecutor(torch.get_num_threads()) as pool,
+            ThreadPoolExecutor(threads) as pool,
             progress("Decoding images, once", total, enabled=total > 1000) as bar,
         ):
             while batch := list(islice(items, step)):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ironmargin.errors import InputError
-from ironmargin.runtime.devices import device_of, is_out_of_memory
+from ironmargin.runtime.devices import device_of, exact_float32, is_out_of_memory, seed_globally
 from ironmargin.runtime.guards import Model, attacking, owner_of, rewinding_randomness, weight_dtype
 from ironmargin.runtime.outputs import logits_of
 
@@ -28,6 +28,7 @@ def borrowed(model: Model, device: torch.device | None = None) -> Iterator[Class
         if owner_of(model) is None:
             stack.enter_context(_hidden_modules_in_eval_mode())
         stack.enter_context(torch.autocast((device or device_of(model)).type, enabled=False))
+        stack.enter_context(exact_float32())
         dtype = weight_dtype(model)
 
         def forward(*inputs: Tensor) -> Tensor:
@@ -74,8 +75,5 @@ def seeded(device: torch.device, *key: int) -> Iterator[torch.Generator]:
     """A generator for this key. Random models and loaders draw from the key too, and the caller's streams stay put."""
     ours, theirs = map(int, np.random.SeedSequence(key).generate_state(2))
     with rewinding_randomness(device):
-        torch.default_generator.manual_seed(theirs)
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(theirs)
+        seed_globally(device, theirs)
         yield torch.Generator(device).manual_seed(ours)

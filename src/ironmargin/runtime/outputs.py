@@ -36,7 +36,8 @@ def raw_logits(output: Any, *, batch: int | None = None) -> Tensor:
         else:
             seen = f"a {type(output).__name__}"
         raise InputError(f"The model returned {seen}, not logits of shape [batch, classes]. {_WRAPPER}")
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if logits.dtype.itemsize < 4:  # torch.export would record even an idle cast, and with it the device
+        logits = logits.float()
     return logits.reshape(-1, 1) if logits.ndim == 1 else logits
 
 

@@ -41,6 +41,10 @@ class World:
         if device.type == "cuda":
             device = resolve_device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}")
             torch.cuda.set_device(device)
+        elif device.type == "mps":  # a Mac has one GPU, and PyTorch cannot exchange its tensors
+            if device_name == "mps":
+                raise InputError("Several processes cannot share a Mac's GPU. Leave out torchrun, or use --device cpu.")
+            device = torch.device("cpu")
         ours = not dist.is_initialized()
         if ours:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)

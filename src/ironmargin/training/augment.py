@@ -8,6 +8,7 @@ from torch import Generator, Tensor
 from torch.nn import functional
 
 from ironmargin.errors import InputError, unknown_name
+from ironmargin.runtime.devices import send
 
 SMALLEST_AREA = 0.35
 WIDEST_ASPECT = 4 / 3
@@ -25,15 +26,15 @@ def shift(x: Tensor, generator: Generator) -> Tensor:
 
 def _window(x: Tensor, top: int, left: int, padding: str, generator: Generator) -> Tensor:
     count, _, height, width = x.shape
-    rows = _send(torch.randint(2 * top + 1, (count,), generator=generator), x)
-    columns = _send(torch.randint(2 * left + 1, (count,), generator=generator), x)
+    corners = [torch.randint(2 * side + 1, (count,), generator=generator) for side in (top, left)]
+    examples, rows, columns = send(torch.stack([torch.arange(count), *corners]), x.device)
     windows = functional.pad(x, (left, left, top, top), padding).unfold(2, height, 1).unfold(3, width, 1)
-    return windows[torch.arange(count, device=x.device), :, rows, columns]
+    return windows[examples, :, rows, columns]
 
 
 def flip(x: Tensor, generator: Generator) -> Tensor:
     """Mirror left and right with probability one half."""
-    mirrored = _send(torch.rand(len(x), 1, 1, 1, generator=generator) < 0.5, x)
+    mirrored = send(torch.rand(len(x), 1, 1, 1, generator=generator) < 0.5, x.device)
     return torch.where(mirrored, x.flip(3), x)
 
 
@@ -44,10 +45,12 @@ def resized_crop(x: Tensor, generator: Generator) -> Tensor:
     aspect = torch.exp((2 * draws[:, 1] - 1) * math.log(WIDEST_ASPECT))
     extent = torch.stack([area * aspect, area / aspect], dim=1).sqrt().clamp(max=1)
     centre = (2 * draws[:, 2:] - 1) * (1 - extent)
-    transform = _send(torch.cat([torch.diag_embed(extent), centre[:, :, None]], dim=2), x)
+    transform = send(torch.cat([torch.diag_embed(extent), centre[:, :, None]], dim=2), x.device)
     with torch.autocast(x.device.type, enabled=False):
         grid = functional.affine_grid(transform, list(x.shape), align_corners=False)
-        stretched = functional.grid_sample(x, grid, padding_mode="border", align_corners=False)
+        # Stopping at the outermost pixels' centres is padding_mode="border", which MPS lacks in older PyTorch.
+        edge = send(1 - 1 / torch.tensor([x.shape[3], x.shape[2]]), x.device)
+        stretched = functional.grid_sample(x, grid.clamp(-edge, edge), align_corners=False)
     # Interpolation weights sum to one only up to rounding, which would carry a white pixel out of bounds.
     return stretched.clamp(x.amin((2, 3), keepdim=True), x.amax((2, 3), keepdim=True))
 
@@ -74,7 +77,3 @@ def augment(x: Tensor, names: Sequence[str], generator: Generator) -> Tensor:
             )
         x = AUGMENTATIONS[name](x, generator)
     return x
-
-
-def _send(draws: Tensor, like: Tensor) -> Tensor:
-    return draws.to(like.device, non_blocking=True)

@@ -1,18 +1,23 @@
 """The batch for each step: this process's share of it, augmented and on the device."""
 
 import math
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ironmargin.data import Split
+from ironmargin.data.split import as_inputs
 from ironmargin.errors import InputError
+from ironmargin.runtime.devices import memory_of, send
 from ironmargin.runtime.world import World
 from ironmargin.training.augment import augment
 from ironmargin.training.config import TrainingConfig
 from ironmargin.training.cutmix import cutmix
 from ironmargin.training.order import Order, Purpose, derived_seed
+
+_RESIDENT_SHARE = 0.2  # of an accelerator's memory, for each of the training and the extra examples
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,33 @@ class Batch:
         """`count` micro-batches of nearly equal size."""
         columns = (part.tensor_split(count) for part in (self.x, self.y, self.weights, self.indices))
         return [Batch(*parts) for parts in zip(*columns, strict=True)]
+
+
+class _Source:
+    """Gives `count` examples a step, each `repeats` times. This process takes those at the positions `ours`.
+
+    Examples that fit are kept on the device. Others travel as they are stored, which for images is a byte a value,
+    and a thread reads the next step's while this one runs.
+    """
+
+    def __init__(self, split: Split, order: Order, count: int, repeats: int, ours: slice, device: torch.device) -> None:
+        is_large = device.type != "cpu" and len(split) * split.stored([0]).nbytes > _RESIDENT_SHARE * memory_of(device)
+        self.split = split if is_large else split.to(device)
+        self._order, self._count, self._repeats, self._ours, self._device = order, count, repeats, ours, device
+        self._reader = ThreadPoolExecutor(1) if is_large or split.streamed else None
+        self._ahead: dict[int, Future[Tensor]] = {}
+
+    def rows(self, step: int) -> Tensor:
+        return self._order.batch(step, self._count).repeat(self._repeats)[self._ours]
+
+    def at(self, step: int) -> tuple[Tensor, Tensor]:
+        """The step's rows of the split, on the CPU, and their inputs, on the device."""
+        rows = self.rows(step)
+        if self._reader is None:
+            return rows, self.split.inputs(send(rows, self._device))
+        stored = self._ahead[step].result() if step in self._ahead else self.split.stored(rows)
+        self._ahead = {step + 1: self._reader.submit(self.split.stored, self.rows(step + 1))}
+        return rows, as_inputs(send(stored, self._device))
 
 
 class Batches:
@@ -67,36 +99,39 @@ class Batches:
 
         distinct = config.batch_size // config.repeats
         from_extra = 0 if extra is None else round(distinct * config.extra_share)
-        self._sources = [
-            (train.to(world.device), Order(len(train), seed, Purpose.ORDER, drawn_by), distinct - from_extra)
-        ]
+        sources = [(train, Order(len(train), seed, Purpose.ORDER, drawn_by), distinct - from_extra)]
         if extra is not None:
             if not 0 < from_extra < distinct:
                 raise InputError(
                     f"training.extra_share {config.extra_share:g} of {distinct} examples leaves one source with none. "
                     "Raise --batch-size or change the share."
                 )
-            self._sources.append((extra.to(world.device), Order(len(extra), seed, Purpose.EXTRA_ORDER), from_extra))
+            sources.append((extra, Order(len(extra), seed, Purpose.EXTRA_ORDER), from_extra))
+        self._sources, dealt = [], 0
+        for split, order, count in sources:
+            # Dealt out like cards, so that every process gets its share of every source.
+            ours = slice((world.rank - dealt) % world.size, None, world.size)
+            self._sources.append(_Source(split, order, count, config.repeats, ours, world.device))
+            dealt += count * config.repeats
 
     def at(self, step: int) -> Batch:
         config, world = self._config, self._world
-        inputs, labels, indices, first_index, dealt = [], [], [], 0, 0
-        for split, order, count in self._sources:
-            # Dealt out like cards, so that every process gets its share of every source.
-            ours = order.batch(step, count).repeat(config.repeats)[(world.rank - dealt) % world.size :: world.size]
-            inputs.append(split.inputs(ours.to(split.device, non_blocking=True)).to(world.device, non_blocking=True))
-            labels.append(split.labels[ours])
-            indices.append(ours + first_index)
-            first_index, dealt = first_index + len(split), dealt + count * config.repeats
-        x, y, index = torch.cat(inputs), torch.cat(labels).to(world.device, non_blocking=True), torch.cat(indices)
+        inputs, labels, indices, first_index = [], [], [], 0
+        for source in self._sources:
+            rows, x = source.at(step)
+            inputs.append(x)
+            labels.append(source.split.labels[rows])
+            indices.append(rows + first_index)
+            first_index += len(source.split)
+        x, y, index = inputs[0], torch.cat(labels), torch.cat(indices)
 
         generator = torch.Generator().manual_seed(derived_seed(self._seed, Purpose.AUGMENTATION, step, world.rank))
         if len(self._sources) > 1:  # so that each micro-batch, and with it BatchNorm, sees both sources
-            mixed = torch.randperm(len(x), generator=generator)
-            index, on_device = index[mixed], mixed.to(world.device, non_blocking=True)
-            x, y = x[on_device], y[on_device]
-        x = augment(x, config.augment or (), generator)
+            mixed = torch.randperm(len(y), generator=generator)
+            x, y, index = torch.cat(inputs)[send(mixed, world.device)], y[mixed], index[mixed]
+        x, y = augment(x, config.augment or (), generator), send(y, world.device)
         if not config.cutmix:
             return Batch(x, y, self._class_weights[y], index)
-        x, y = cutmix(x, torch.nn.functional.one_hot(y, self._n_classes).float(), config.cutmix, generator)
+        probabilities = x.new_zeros(len(x), self._n_classes).scatter_(1, y[:, None], 1.0)
+        x, y = cutmix(x, probabilities, config.cutmix, generator)
         return Batch(x, y, y @ self._class_weights, index)

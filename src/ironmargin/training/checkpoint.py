@@ -23,7 +23,8 @@ class Progress:
 
 
 def _parts(stepper: Stepper) -> dict[str, Any]:
-    return {"model": stepper.placed.model, "optimizer": stepper.optimizers, "average": stepper.average}
+    parts = {"model": stepper.placed.model, "optimizer": stepper.optimizers, "average": stepper.average}
+    return parts if stepper.loss_scale is None else parts | {"loss_scale": stepper.loss_scale}
 
 
 def save_checkpoint(path: Path, stepper: Stepper, progress: Progress) -> None:

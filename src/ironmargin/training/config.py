@@ -81,7 +81,7 @@ class TrainingConfig(Settings):
 
     batch_norm_momentum: Number | None = Field(default=None, gt=0, le=1)
     sync_batch_norm: bool = False
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     compile: bool | None = None
     checkpoint_minutes: Number = Field(default=10.0, ge=0)
     keep_every: int | None = Field(default=None, ge=1)

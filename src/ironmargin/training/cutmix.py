@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ironmargin.runtime.devices import send
+
 
 def cutmix(x: Tensor, y: Tensor, probability: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Paste a window of the previous image into each image, and mix the labels by the areas.
@@ -10,7 +12,7 @@ def cutmix(x: Tensor, y: Tensor, probability: float, generator: torch.Generator)
     The window covers a uniform share of the area before it is cut to the image. x is [B, C, H, W], y holds class
     probabilities [B, n], and `generator` is on the CPU.
     """
-    chosen, area, *centres = torch.rand(4, len(x), 1, generator=generator).to(x.device, non_blocking=True)
+    chosen, area, *centres = send(torch.rand(4, len(x), 1, generator=generator), x.device)
     reach = area.sqrt() / 2 * (chosen < probability)
     rows, columns = (
         ((torch.arange(side, device=x.device) + 0.5) / side - centre).abs() < reach

@@ -79,27 +79,30 @@ class Loop:
                 while (number := len(self.progress.history) + 1) <= self._epochs:
                     bar.describe(f"Epoch {number}/{self._epochs}")
                     if left_in_epoch := number * steps_per_epoch - self.progress.step:
-                        bar.advance(self._advance(left_in_epoch))
+                        bar.advance(self._advance(left_in_epoch, received))
                     else:
                         self._end_epoch(number)
                     self._save_if_due(received)
 
-    def _advance(self, left_in_epoch: int) -> int:
-        """Take steps until the figures are next read, and return how many were taken."""
+    def _advance(self, left_in_epoch: int, received: list[int]) -> int:
+        """Take steps until the figures are next read or a signal is `received`, and return how many were taken."""
         progress, began = self.progress, time.monotonic()
-        count = min(left_in_epoch, 1 if self.world.device.type == "cpu" else _ACCELERATOR_STEPS_BETWEEN_READS)
-        figures = [
-            self.stepper(step, self.batches.at(step), self._schedule.objective_at(step, progress.history))
-            for step in range(progress.step, progress.step + count)
-        ]
-        progress.step += count
+        most = min(left_in_epoch, 1 if self.world.device.type == "cpu" else _ACCELERATOR_STEPS_BETWEEN_READS)
+        figures: list[torch.Tensor] = []
+        for step in range(progress.step, progress.step + most):
+            # torchrun kills 30 seconds after its SIGTERM. Asking the other processes does not involve the device.
+            if figures and self.world.any(bool(received))[0]:
+                break
+            objective = self._schedule.objective_at(step, progress.history)
+            figures.append(self.stepper(step, self.batches.at(step), objective))
+        progress.step += len(figures)
         sums = self.world.sum(torch.stack(figures).sum(0)).tolist()
         if not all(map(math.isfinite, sums)):
             raise self._divergence()
         for name, value in zip(FIGURES, sums, strict=True):
             progress.sums[name] += value
         progress.seconds += time.monotonic() - began
-        return count
+        return len(figures)
 
     def _save_if_due(self, received: list[int]) -> None:
         overdue = time.monotonic() - self._saved_at >= 60 * self._schedule.config.checkpoint_minutes
@@ -122,7 +125,7 @@ class Loop:
             "lr": self._schedule.rate_factor(progress.step - 1) * (self._schedule.config.lr or 0),
             **epochs.training_figures(progress.sums, self.batches.steps_per_epoch, objective),
             "seconds": progress.seconds,
-            "precision": "bfloat16" if self.stepper.placed.bfloat16 else "float32",
+            "precision": self.stepper.placed.precision,
             "best": self.validate is None,
         }
         due = number % self.validate_every == 0 or number == self._epochs
@@ -192,6 +195,8 @@ class Loop:
             cures.append(f"training.muon_lr={config.muon_lr / 4:g}")
         if not 0 < config.clip_norm <= 1:
             cures.append("training.clip_norm=1")
+        if self.stepper.placed.precision == "float16":
+            cures.append("training.precision=float32")
         if getattr(objective, "scores", None) == "logits":
             afresh.append("objective.scores=softmax")
         if config.warmup < 0.1:

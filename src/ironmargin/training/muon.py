@@ -13,19 +13,49 @@ from ironmargin.runtime.devices import has_bfloat16
 # The odd quintic a·s + b·s³ + c·s⁵ of the paper, which is steep at zero and stays near one.
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 4
+SMALL_SIDE = 128  # up to this, an accelerator takes longer to launch a product than to compute it
 
 
 def orthogonalise(matrix: Tensor, allow_bfloat16: bool = True) -> Tensor:
-    """About U·Vᵀ for `matrix` = U·S·Vᵀ, by Newton–Schulz iteration; bfloat16 where allowed and the device has it."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T, allow_bfloat16).T
+    """About U·Vᵀ for `matrix` = U·S·Vᵀ, by Newton–Schulz iteration; bfloat16 where allowed and the device has it.
+
+    A stack of matrices, [count, rows, columns], gives each one's.
+    """
+    if matrix.shape[-2] > matrix.shape[-1]:
+        return orthogonalise(matrix.mT, allow_bfloat16).mT
     a, b, c = QUINTIC
-    x = matrix / matrix.norm().clamp(min=1e-12)
+    x = matrix / torch.linalg.vector_norm(matrix, dim=(-2, -1), keepdim=True).clamp(min=1e-12)
     x = x.bfloat16() if allow_bfloat16 and has_bfloat16(x.device) else x
+    multiply_add = torch.addmm if x.ndim == 2 else torch.baddbmm
     for _ in range(ITERATIONS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = x @ x.mT
+        x = multiply_add(x, multiply_add(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def orthogonalise_together(matrices: list[Tensor], allow_bfloat16: bool) -> list[Tensor]:
+    """Each matrix's `orthogonalise`, in few launches. Rows and columns of zeros change nothing, so they fill a stack.
+
+    Matrices share a stack if their short sides are within a factor of two, or are small anyway.
+    """
+    stacks: dict[int, list[int]] = {}
+    for index, matrix in enumerate(matrices):
+        stacks.setdefault(max(1 << (min(matrix.shape) - 1).bit_length(), SMALL_SIDE), []).append(index)
+    results = list(matrices)
+    for indices in stacks.values():
+        shapes = [sorted(matrices[index].shape) for index in indices]
+        stack = matrices[0].new_zeros(len(indices), *map(max, zip(*shapes, strict=True)))
+        for slot, index in zip(stack, indices, strict=True):
+            _corner(slot, matrices[index]).copy_(matrices[index])
+        for slot, index in zip(orthogonalise(stack, allow_bfloat16), indices, strict=True):
+            results[index] = _corner(slot, matrices[index])
+    return results
+
+
+def _corner(slot: Tensor, matrix: Tensor) -> Tensor:
+    """Where the matrix lies in a slot that is no taller than it is wide."""
+    rows, columns = matrix.shape
+    return (slot.T if rows > columns else slot)[:rows, :columns]
 
 
 class Muon(torch.optim.Optimizer):
@@ -34,6 +64,8 @@ class Muon(torch.optim.Optimizer):
     With gradient g: m ← momentum·m + g, then
     w ← (1 − lr·weight_decay)·w − lr·√max(1, rows/columns)·orthogonalise(g + momentum·m).
     """
+
+    found_inf: Tensor | None = None  # as in torch's fused optimisers, 1 skips the step. Its gradients must be zero
 
     def __init__(
         self,
@@ -51,20 +83,32 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure is not None else None
         for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    self._update(weight, weight.grad, group)
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                self._update(weights, group)
         return loss
 
     @torch.no_grad()
-    def _update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state = self.state[weight]
-        if not state:
-            state["momentum_buffer"] = torch.zeros_like(weight)
-        velocity = state["momentum_buffer"].mul_(group["momentum"]).add_(gradient)
+    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        velocities, gradients = [self.state[w]["momentum_buffer"] for w in weights], [w.grad for w in weights]
+        momentum, kept = group["momentum"], 1 - group["lr"] * group["weight_decay"]
+        if self.found_inf is not None:
+            taken = self.found_inf == 0
+            momentum, kept = torch.where(taken, momentum, 1.0), torch.where(taken, kept, 1.0)
+        torch._foreach_mul_(velocities, momentum)
+        torch._foreach_add_(velocities, gradients)
+        directions = torch._foreach_add(gradients, velocities, alpha=group["momentum"])
+        if self.found_inf is not None:
+            torch._foreach_mul_(directions, taken.float())
         # Channels go last, which copies nothing for channels-last weights and gives every layout the same rounding.
-        direction = gradient.add(velocity, alpha=group["momentum"]).movedim(1, -1)
-        matrix = direction.reshape(len(weight), -1).contiguous()
-        update = orthogonalise(matrix, group["allow_bfloat16"]).reshape(direction.shape).movedim(-1, 1).to(weight.dtype)
-        rate = group["lr"] * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
-        weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
+        matrices = [direction.movedim(1, -1).reshape(len(direction), -1).contiguous() for direction in directions]
+        if weights[0].is_cpu:
+            updates = [orthogonalise(matrix, group["allow_bfloat16"]) for matrix in matrices]
+        else:
+            updates = orthogonalise_together(matrices, group["allow_bfloat16"])
+        torch._foreach_mul_(weights, kept)
+        for weight, update in zip(weights, updates, strict=True):
+            rate, laid_out = group["lr"] * max(1, update.shape[0] / update.shape[1]) ** 0.5, weight.movedim(1, -1)
+            laid_out.sub_(update.reshape(laid_out.shape), alpha=rate)

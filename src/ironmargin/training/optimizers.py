@@ -35,7 +35,7 @@ class Optimizers:
                 sorted_out.setdefault((rate, decay if parameter.ndim > 1 else 0.0), []).append(parameter)
             return [{"params": members, "peak_lr": r, "weight_decay": d} for (r, d), members in sorted_out.items()]
 
-        fused = all(parameter.device.type in ("cpu", "cuda") for parameter in self.parameters)
+        fused = all(parameter.device.type != "mps" for parameter in self.parameters)
         self._optimizers: list[torch.optim.Optimizer] = []
         if plain := groups([p for p in self.parameters if p not in hidden], config.lr, config.weight_decay):
             self._optimizers.append(
@@ -47,11 +47,20 @@ class Optimizers:
             narrow = config.precision != "float32"
             self._optimizers.append(Muon(orthogonal, momentum=config.momentum, allow_bfloat16=narrow))
 
-    def step(self, rate_factor: float) -> None:
-        """Update the weights at this share of the peak rates, and clear the gradients."""
+    def step(self, rate_factor: float, skipped: Tensor | None = None) -> None:
+        """Update the weights at this share of the peak rates, and clear the gradients.
+
+        If `skipped` holds 1, nothing changes. The device decides that, by the attribute that GradScaler would set.
+        """
         for optimizer in self._optimizers:
+            optimizer.found_inf = skipped  # type: ignore[attr-defined]
             for group in optimizer.param_groups:
                 group["lr"] = rate_factor * group["peak_lr"]
+                if skipped is not None and isinstance(optimizer, torch.optim.SGD) and group["momentum"]:
+                    # If its first step is skipped, fused SGD keeps uninitialised memory as its momentum.
+                    for parameter in group["params"]:
+                        if not optimizer.state[parameter]:
+                            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
             optimizer.step()
             optimizer.zero_grad()
 
@@ -74,6 +83,7 @@ class Optimizers:
         for path, value in tensors.items():
             name, _, key = path.rpartition("/")
             optimizer, parameter = owners[name]
-            # Fused kernels read a weight and its state in the same memory order.
-            like = torch.empty_like(parameter if value.shape == parameter.shape else value, device=parameter.device)
+            # Fused kernels read a weight and its state in the same memory order. Others count steps on the CPU.
+            device = "cpu" if key == "step" and not optimizer.defaults["fused"] else parameter.device
+            like = torch.empty_like(parameter if value.shape == parameter.shape else value, device=device)
             optimizer.state[parameter][key] = like.copy_(value)

@@ -1,6 +1,7 @@
 """Getting a model ready for the tuned path, and finding out before training whether it can take it."""
 
 import math
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ironmargin.errors import InputError
-from ironmargin.runtime.devices import has_bfloat16, keep_freed_memory
+from ironmargin.runtime.devices import has_bfloat16, has_float16, keep_freed_memory
 from ironmargin.runtime.guards import forward_of, rewinding_randomness, side_pass
 from ironmargin.runtime.world import World
 from ironmargin.training.config import TrainingConfig
 
 # Below this, casts cost more than narrow arithmetic saves.
-_SMALLEST_BFLOAT16_INPUT = 512
+_SMALLEST_NARROW_INPUT = 512
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,20 @@ class Placed:
     model: nn.Module
     parallel: nn.Module
     memory_format: torch.memory_format
-    bfloat16: bool
+    precision: str  # "float32", "bfloat16" or "float16"
     micro_batches: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.precision)
+
+    @property
+    def bfloat16(self) -> bool:
+        return self.precision == "bfloat16"
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        narrow = self.precision != "float32"
+        return torch.autocast(device.type, self.dtype if narrow else None, enabled=narrow)
 
 
 @contextmanager
@@ -57,9 +70,9 @@ def placed(
         if config.sync_batch_norm and world.size > 1:
             if world.device.type == "cpu":
                 raise InputError("PyTorch synchronises BatchNorm on GPUs only. Turn training.sync_batch_norm off.")
-            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+            model = with_synchronised_norms(model)
         parallel = world.parallel(model, has_unused_weights=has_unused)
-        yield Placed(model, parallel, memory_format, _uses_bfloat16(config, sample), micro_batches)
+        yield Placed(model, parallel, memory_format, _precision(config, sample), micro_batches)
     finally:
         for parameter in frozen:
             parameter.requires_grad_(True)
@@ -77,10 +90,29 @@ def _count_micro_batches(config: TrainingConfig, world: World, *, has_batch_norm
     return count
 
 
-def _uses_bfloat16(config: TrainingConfig, sample: Tensor) -> bool:
-    if config.precision == "auto":
-        return has_bfloat16(sample.device) and sample.ndim == 4 and sample[0].numel() >= _SMALLEST_BFLOAT16_INPUT
-    return config.precision == "bfloat16"
+def with_synchronised_norms(model: nn.Module) -> nn.Module:
+    """torch's converter replaces every subclass of BatchNorm with a plain layer, and drops whatever else it did."""
+    convert, understood = nn.SyncBatchNorm.convert_sync_batchnorm, [_BatchNorm.forward, nn.SyncBatchNorm.forward]
+    if timm := sys.modules.get("timm.layers"):  # whose layer holds its activation
+        convert, understood = timm.convert_sync_batchnorm, [*understood, timm.BatchNormAct2d.forward]
+    for name, module in model.named_modules():
+        if isinstance(module, _BatchNorm) and type(module).forward not in understood:
+            raise InputError(
+                f"The layer {name} ({type(module).__name__}) has its own forward, which synchronising it would drop. "
+                "Turn training.sync_batch_norm off. Layers that are synchronised already stay so."
+            )
+    return convert(model)
+
+
+def _precision(config: TrainingConfig, sample: Tensor) -> str:
+    device = sample.device
+    if config.precision == "float16" and device.type == "mps":
+        raise InputError("Training in float16 is not supported on a Mac's GPU. Set training.precision=auto.")
+    if config.precision != "auto":
+        return config.precision
+    if sample.ndim != 4 or sample[0].numel() < _SMALLEST_NARROW_INPUT:
+        return "float32"
+    return "bfloat16" if has_bfloat16(device) else "float16" if has_float16(device) else "float32"
 
 
 def _try_out(model: nn.Module, sample: Tensor) -> tuple[torch.memory_format, bool]:
@@ -92,7 +124,7 @@ def _try_out(model: nn.Module, sample: Tensor) -> tuple[torch.memory_format, boo
             gradients = torch.autograd.grad(forward_of(model)(x).sum(), weights, allow_unused=True)
         return any(gradient is None for gradient in gradients)
 
-    if sample.ndim == 4:
+    if sample.ndim == 4 and sample.device.type != "mps":  # where weights in that layout have had wrong updates
         try:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             return torch.channels_last, has_unused_weights(sample.contiguous(memory_format=torch.channels_last))

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from ironmargin.errors import InputError
-from ironmargin.losses import margin
 from ironmargin.objectives import Objective, Terms
-from ironmargin.runtime.devices import is_out_of_memory
+from ironmargin.runtime.devices import is_out_of_memory, seed_globally, tuning_convolutions
 from ironmargin.runtime.guards import rewinding_randomness, side_pass
 from ironmargin.runtime.world import World
 from ironmargin.training.attacker import Attacker
 from ironmargin.training.averaging import Average
 from ironmargin.training.batches import Batch
 from ironmargin.training.config import TrainingConfig
+from ironmargin.training.loss_scale import LossScale
 from ironmargin.training.optimizers import Optimizers
 from ironmargin.training.order import Purpose, derived_seed
 from ironmargin.training.placement import Placed
@@ -39,6 +39,7 @@ class Stepper:
         self._config: TrainingConfig = schedule.config
         self.optimizers = Optimizers(placed.model, head, self._config)
         self.average = Average(placed.model, self._config.average_decay, statistics=self._config.average_batch_norm)
+        self.loss_scale = LossScale(world.device) if placed.precision == "float16" else None
         self._averaged = self.average.as_module()
         self._attacker = Attacker(
             placed.model,
@@ -49,13 +50,14 @@ class Stepper:
 
     def __call__(self, step: int, batch: Batch, objective: Objective) -> Tensor:
         """Take the step, and return this process's `FIGURES` on the device."""
-        with self._naming_lack_of_memory(batch):
+        parameters = self.optimizers.parameters
+        # Only here are the shapes fixed. An evaluation's batches shrink, and each new size would be timed.
+        with self._naming_lack_of_memory(batch), tuning_convolutions():
             figures = self._accumulate_gradients(step, batch, self.informed(objective, step))
+            skipped = None if self.loss_scale is None else self.loss_scale.unscale(parameters)
             # An infinite limit still measures the norm, which shows divergence even while the loss is finite.
-            norm = nn.utils.clip_grad_norm_(
-                self.optimizers.parameters, self._config.clip_norm or torch.inf, foreach=True
-            )
-            self.optimizers.step(self.schedule.rate_factor(step))
+            norm = nn.utils.clip_grad_norm_(parameters, self._config.clip_norm or torch.inf)
+            self.optimizers.step(self.schedule.rate_factor(step), skipped)
         self.average.update(step)
         return torch.cat([figures, norm.float().view(1) / self._world.size])
 
@@ -94,17 +96,18 @@ class Stepper:
     def _accumulate_gradients(self, step: int, batch: Batch, objective: Objective) -> Tensor:
         device, rank, parallel = self._world.device, self._world.rank, self.placed.parallel
         generator = torch.Generator(device).manual_seed(derived_seed(self._seed, Purpose.ATTACK, step, rank))
-        _seed_dropout(device, derived_seed(self._seed, Purpose.DROPOUT, step, rank))
+        seed_globally(device, derived_seed(self._seed, Purpose.DROPOUT, step, rank))
         attacked = []
         for part in batch.split(self.placed.micro_batches):
             x = part.x.contiguous(memory_format=self.placed.memory_format)
             attacked.append((part, x, self._attacker.perturb(objective, x, part.y, generator)))
 
         def loss_of(part: Batch, x: Tensor, x_adv: Tensor) -> tuple[Tensor, Terms]:
-            with torch.autocast(device.type, torch.bfloat16, enabled=self.placed.bfloat16):
+            with self.placed.autocast(device):
                 terms = objective.training_terms(parallel, x, part.y, x_adv)
             # Processes' gradients are averaged, and their shares of the batch may differ by one.
-            return (terms.total * part.weights).sum() * (self._world.size / (self._config.batch_size or 1)), terms
+            loss = (terms.total * part.weights).sum() * (self._world.size / (self._config.batch_size or 1))
+            return loss if self.loss_scale is None else loss * self.loss_scale.value, terms
 
         def trial_losses() -> Iterator[Tensor]:
             return (loss_of(*piece)[0] for piece in attacked)
@@ -121,17 +124,13 @@ class Stepper:
                     loss, terms = loss_of(*piece)
                     loss.backward()
                 figures.append(_figures(terms, piece[0].y))
-        return torch.stack(figures).sum(0)
-
-
-def _seed_dropout(device: torch.device, seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
+        return sum(figures[1:], figures[0])
 
 
 @torch.no_grad()
 def _figures(terms: Terms, y: Tensor) -> Tensor:
     y = y.argmax(1) if y.is_floating_point() else y
-    right = [margin(logits, y) > 0 for logits in (terms.logits, terms.adversarial_logits)]
+    logits = torch.stack([terms.logits, terms.adversarial_logits])
+    # Right means that no other class scores as high.
+    right = ((logits >= logits.gather(2, y.expand(2, -1)[:, :, None])).sum(2) == 1).to(terms.clean.dtype)
     return torch.stack([torch.ones_like(terms.clean), terms.clean, terms.adversarial, *right]).sum(1).float()

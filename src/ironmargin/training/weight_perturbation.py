@@ -14,7 +14,8 @@ def weight_gradients(losses: Iterable[Tensor], weights: Sequence[nn.Parameter], 
     totals = [torch.zeros_like(weight) for weight in weights]
     for loss in losses:
         torch._foreach_add_(totals, torch.autograd.grad(loss, weights, materialize_grads=True))
-    return [world.sum(total) for total in totals]
+    # An overflow in float16 must not reach the weights, and from there BatchNorm's statistics.
+    return [world.sum(total).nan_to_num_(0, 0, 0) for total in totals]
 
 
 @contextmanager

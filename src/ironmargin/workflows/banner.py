@@ -12,7 +12,7 @@ from ironmargin.threats import Union
 from ironmargin.workflows.plan import Plan
 
 
-def banner(plan: Plan, path: Path, world: World, changes: Mapping[str, Any], *, bfloat16: bool) -> str:
+def banner(plan: Plan, path: Path, world: World, changes: Mapping[str, Any], *, precision: str) -> str:
     data, objective, training = plan.data, plan.objective, plan.config.training
     kinds = dict.fromkeys(f"{objective.attack_rule} step" if part.can_project else "draw" for part in plan.threat.parts)
     steps = " or ".join(counted(objective.attack_steps, kind) for kind in kinds)
@@ -36,7 +36,7 @@ def banner(plan: Plan, path: Path, world: World, changes: Mapping[str, Any], *, 
         "Model": f"{plan.config.model.spec}, {sum(weight.numel() for weight in plan.model.parameters()):,} parameters",
         "Training": f"{epochs}, batch {training.batch_size}, {rates}, "
         f"augmentation: {', '.join(training.augment or ()) or 'none'}{balance}",
-        "Device": f"{describe_hardware(world.device)}; training in {'bfloat16' if bfloat16 else 'float32'}{processes}",
+        "Device": f"{describe_hardware(world.device)}; training in {precision}{processes}",
         "Run": str(path),
         "Changed": "; ".join(f"{key} from {old} to {new}" for key, (old, new) in changes.items()),
     }

@@ -126,7 +126,7 @@ def _activation_bytes(plan: Plan, stepper: Stepper, world: World) -> tuple[int, 
         x = plan.train.inputs(rows).to(world.device).contiguous(memory_format=placed.memory_format)
         with (
             side_pass(plan.model),
-            torch.autocast(world.device.type, torch.bfloat16, enabled=placed.bfloat16),
+            placed.autocast(world.device),
             torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing),
         ):
             stepper.informed(plan.objective, 0).training_terms(

@@ -33,6 +33,7 @@ from ironmargin.objectives import Objective
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runs.files import locked, read_tensors
 from ironmargin.runtime.console import say
+from ironmargin.runtime.devices import device_of
 from ironmargin.runtime.user_code import names_code
 from ironmargin.runtime.world import World
 from ironmargin.threats import Threat
@@ -128,6 +129,7 @@ def train(
             threat=named_threat,
         )
         _check_what_comes_last(plan)
+        stack.callback(plan.model.to, device_of(plan.model))  # so that it suits the caller's tensors again
         stepper, batches = stack.enter_context(plan.ready(world))
         if plan.own_objective or "code" in plan.threat.to_dict():
             stepper.try_out(batches.at(0))
@@ -151,7 +153,7 @@ def train(
         world.on_writer(lambda: describe_run(directory, plan, world, changes if resuming else None))
         if world.is_writer:
             if progress:
-                say(banner(plan, directory.path, world, changes, bfloat16=stepper.placed.bfloat16))
+                say(banner(plan, directory.path, world, changes, precision=stepper.placed.precision))
             for warning in plan.data.warnings:
                 warnings.warn(warning, IronmarginWarning, stacklevel=2)
         if trained is None:
