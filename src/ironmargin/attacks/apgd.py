@@ -202,7 +202,8 @@ def _sparse_phase(block: Block, score: Score, steps: int, *, inside: bool) -> bo
         sign = block.grad.sign()
         steepness = (region.room(sign) - sign * block.offset).sign_().clamp_min_(0).mul_(block.grad.abs())
         counts = run.features.ceil().clamp(1, features).long()
-        least = steepness.topk(int(counts.max())).values.gather(1, counts - 1)
+        most = int(counts.max()) if counts.is_cpu else features  # an accelerator sorts sooner than it answers
+        least = steepness.topk(most).values.gather(1, counts - 1)
         sign.mul_(steepness.sign()).mul_(steepness.ge_(least))
         block.offset = region.project(sign.mul_(run.size / _support(sign).clamp_min(1)).add_(block.offset))
     return True

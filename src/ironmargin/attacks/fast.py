@@ -45,7 +45,7 @@ def search_boundaries(search: Search) -> None:
 def _drop_settled(block: Block, calm: _Calm, length: Tensor, estimate: Tensor, radii: Tensor) -> None:
     agrees = (estimate - length).abs() <= AGREEMENT * length
     calm.steps = (calm.steps + 1) * (agrees & (radii * (estimate / length).clamp_max(1) > BEYOND))
-    block.keep(calm.steps[:, 0] < CALM_STEPS)
+    block.keep_soon(calm.steps[:, 0] < CALM_STEPS)
 
 
 def search_closest(search: Search) -> None:

@@ -1,4 +1,8 @@
-"""The bookkeeping that every attack shares: which examples still stand, and the inputs that broke the others."""
+"""The bookkeeping that every attack shares: which examples still stand, and the inputs that broke the others.
+
+On a CPU, a point that may fool the model is checked at once, and its example leaves the batch. An accelerator would
+stand idle while the host looked, so there such points are held, and all of them are checked every few steps.
+"""
 
 from collections.abc import Iterator
 from typing import TypeVar
@@ -7,8 +11,10 @@ import torch
 from torch import Tensor
 
 from ironmargin.attacks.scores import Score, rivals
-from ironmargin.attacks.target import Extras, Target, even_size, pick
+from ironmargin.attacks.target import STEPS_BETWEEN_WAITS, Extras, Target, even_size, pick
+from ironmargin.runtime.devices import send
 from ironmargin.threats import Threat
+from ironmargin.threats.base import per_example
 from ironmargin.threats.lp import region_around
 
 BATCHES_A_BLOCK = 2  # so that the model's batches stay over half full while half the rows drop out
@@ -45,6 +51,7 @@ class Search:
         self.error = torch.zeros(len(x), device=x.device)
         self.best_value = self.x.new_full((len(x),), -torch.inf)
         self.misled = torch.zeros_like(self.y, dtype=torch.bool)
+        self._held: list[tuple[Tensor, Tensor, Tensor]] = []
         target.prepare(self.x, extras)
 
     @property
@@ -70,11 +77,15 @@ class Search:
         and what they find is still projected into the threat's set.
         """
         classes = self.y[:, None] if classes is None else classes
-        queue = (torch.ones_like(classes, dtype=torch.bool) if wanted is None else wanted).T.nonzero()
-        while len(queue := queue[self.error[queue[:, 1]] < 1]):
+        wanted = torch.ones_like(classes, dtype=torch.bool) if wanted is None else wanted
+        queue = self.fetch(wanted.T & (self.error < 1)).nonzero()
+        while len(queue):
             size = even_size(len(queue), BATCHES_A_BLOCK * self.target.batch_size)
-            (column, owner), queue = queue[:size].unbind(1), queue[size:]
+            (column, owner), queue = send(queue[:size], self.x.device).unbind(1), queue[size:]
             yield Block(self, owner, column, classes[owner, column], geometry or self.threat)
+            if len(queue):
+                queue = queue[self.fetch(self.error < 1)[queue[:, 1]]]
+        self.settle()
 
     def success_rate(self, owner: Tensor | slice, points: Tensor) -> Tensor:
         """The share of the model's own passes on which each point does what the attack is after."""
@@ -87,14 +98,48 @@ class Search:
             points = self.threat.project(self.x[owner], points)
         self.keep_best(self.error, owner, points, self.success_rate(owner, points))
 
+    def consider(self, owner: Tensor, points: Tensor, suspect: Tensor) -> bool:
+        """`offer` the points marked `suspect`, or hold them for the next `fetch` or `settle`. They must not change.
+
+        Says whether it is time to `fetch` which examples still stand.
+        """
+        if not self.x.is_cpu:
+            self._held.append((owner, points, suspect))
+            return len(self._held) >= STEPS_BETWEEN_WAITS
+        if found := bool(suspect.any()):
+            self.offer(owner[suspect], points[suspect])
+        return found
+
+    def fetch(self, flags: Tensor) -> Tensor:
+        """The flags, on the CPU. The same wait shows which held points are suspect, and those are then offered."""
+        if not self._held:
+            return flags.cpu()
+        (owners, points, suspects), self._held = zip(*self._held, strict=True), []
+        owner = torch.cat(owners)
+        both = torch.cat([torch.cat(suspects) & (self.error[owner] < 1), flags.flatten()]).cpu()
+        suspect = both[: len(owner)]
+        if suspect.any():
+            rows = [marked.nonzero().squeeze(1) for marked in suspect.split(list(map(len, owners)))]
+            chosen = send(torch.cat(rows), owner.device).split(list(map(len, rows)))
+            picked = [pick(pair, each) for *pair, each in zip(owners, points, chosen, strict=True) if len(each)]
+            self.offer(*(torch.cat(parts) for parts in zip(*picked, strict=True)))
+        return both[len(owner) :].view(flags.shape)
+
+    def settle(self) -> None:
+        """Check every point that is still held."""
+        if self._held:
+            self.fetch(self.found)
+
     def keep_best(self, record: Tensor, owner: Tensor, points: Tensor, merit: Tensor) -> None:
         """Where a point's `merit` beats its example's entry in `record`, make it the example's best input."""
-        order = merit.argsort(stable=True)
-        order = order[merit[order] > record[owner[order]]]
-        ranks = torch.arange(len(order), device=owner.device)
-        best = torch.full_like(self.y, -1).scatter_reduce_(0, owner[order], ranks, "amax")
-        chosen = order[best[best >= 0]]
-        self.x_adv[owner[chosen]], record[owner[chosen]] = points[chosen], merit[chosen]
+        merit = torch.where(merit > record[owner], merit.to(record.dtype), -torch.inf)
+        record.scatter_reduce_(0, owner, merit, "amax")
+        is_best = (merit == record[owner]) & (merit > -torch.inf)
+        # Of equal points the last is kept. Rows are numbered in float32, since older Macs cannot reduce int64.
+        numbers = torch.arange(len(owner), device=owner.device, dtype=torch.float32).masked_fill_(~is_best, -1)
+        chosen = numbers.new_full(record.shape, -1).scatter_reduce_(0, owner, numbers, "amax")[owner].long()
+        kept = torch.where(per_example(chosen >= 0, points), points[chosen.clamp_min(0)], self.x_adv[owner])
+        self.x_adv[owner] = kept  # an example's rows all hold the same point
 
 
 class Block:
@@ -116,6 +161,7 @@ class Block:
         self.region = region_around(geometry, search.x.index_select(0, owner))
         self.owner, self.column, self.target_class, self.y = owner, column, target_class, search.y[owner]
         self.offset = self.region.zeros()
+        self._going = torch.ones_like(owner, dtype=torch.bool)
         self.forget_best()
         self._states: list[object] = []
 
@@ -132,7 +178,7 @@ class Block:
         return state
 
     def read(self, score: Score, *, gradient: bool = True, precise: Tensor | None = None) -> None:
-        """Set `value`, `suspect` and, if asked, `grad` from the model at `offset`."""
+        """Set `value`, `suspect` and, if asked, `grad` from the model at `offset`. See `Target.read`."""
         search, point = self.search, self.region.point(self.offset)
         extras = pick(search.extras, self.owner)
         reading = search.target.read(
@@ -145,9 +191,10 @@ class Block:
 
     def drop_broken(self) -> bool:
         """Check the suspect offsets, drop the runs whose example is now broken, and say whether any are left."""
-        if self.search.early_stop and self.suspect.any():
-            self.search.offer(self.owner[self.suspect], self.region.point(self.offset)[self.suspect])
-            self.keep(self.search.error[self.owner] < 1)
+        search = self.search
+        may_succeed = search.early_stop and (not search.x.is_cpu or self.suspect.any())
+        if may_succeed and search.consider(self.owner, self.region.point(self.offset), self.suspect):
+            self.keep(search.error[self.owner] < 1)
         return len(self) > 0
 
     def visit(self, score: Score, *, gradient: bool = True, precise: Tensor | None = None) -> bool:
@@ -170,12 +217,22 @@ class Block:
 
     def keep(self, wanted: Tensor) -> None:
         """Go on with the runs marked in `wanted` only."""
+        wanted = self.search.fetch(wanted & self._going)
         if not wanted.all():
-            kept = wanted.nonzero().squeeze(1)
+            on_host = wanted.nonzero().squeeze(1)
+            kept = send(on_host, self.owner.device)
             self.region.keep(kept)
             for state in (self, *self._states):
-                tensors = {name: rows for name, rows in vars(state).items() if isinstance(rows, Tensor)}
-                vars(state).update({name: rows.index_select(0, kept) for name, rows in tensors.items()})
+                for name, rows in vars(state).items():
+                    if isinstance(rows, Tensor):
+                        vars(state)[name] = rows.index_select(0, on_host if rows.is_cpu else kept)
+
+    def keep_soon(self, wanted: Tensor) -> None:
+        """`keep`, though on an accelerator the other runs go on until the host next waits."""
+        if wanted.is_cpu:
+            self.keep(wanted)
+        else:
+            self._going &= wanted
 
     def finish(self) -> None:
         """Leave the runs' best offsets as the result for examples that have nothing better."""
@@ -184,4 +241,5 @@ class Block:
             search.offer(self.owner, points)
         elif search.keeps_failures:
             points = search.threat.project(self.region.x, points)
-            search.keep_best(search.best_value, self.owner, points, self.best_value[:, 0])
+            merit = self.best_value[:, 0].masked_fill(search.error[self.owner] >= 1, -torch.inf)
+            search.keep_best(search.best_value, self.owner, points, merit)

@@ -13,6 +13,7 @@ from ironmargin.attacks.pgd import LOSSES
 from ironmargin.attacks.scores import Loss, Score, as_score, lead
 from ironmargin.attacks.search import Block, Search
 from ironmargin.attacks.windows import proposer
+from ironmargin.runtime.devices import send
 from ironmargin.runtime.guards import Model
 from ironmargin.settings import check_count
 from ironmargin.threats import Threat
@@ -21,6 +22,7 @@ FIRST_SHARE = 0.8  # p_init
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # the queries after which a window's area halves
 # In bfloat16 the search closes about 30% less of a margin, so it turns to float32 at this share of the clean margin.
 PRECISE_BELOW = 0.5
+QUERIES_BETWEEN_LOOKS = 64  # for that turn, on an accelerator
 
 
 def square(
@@ -82,12 +84,12 @@ def search_square(
 @dataclass
 class _Run:
     clean_value: Tensor
-    precise: Tensor  # whether it has left bfloat16
+    precise: Tensor  # whether it has left bfloat16, on the CPU
 
 
 def _run(block: Block, score: Score, queries: int, pace: float, shares: Mapping[int, float]) -> bool:
     target, windows = block.search.target, proposer(block.region, block.search.generator)
-    everyone = torch.ones_like(block.y, dtype=torch.bool)
+    everyone = torch.ones(len(block), dtype=torch.bool)
     block.read(score, gradient=False, precise=everyone)
     run = block.track(_Run(block.value, ~everyone))
     block.offset = windows.first()
@@ -95,12 +97,13 @@ def _run(block: Block, score: Score, queries: int, pace: float, shares: Mapping[
         if not block.visit(score, gradient=False, precise=run.precise):
             return False
         block.remember_best()
-        if target.bfloat16:
-            close = ~run.precise & (block.best_value >= PRECISE_BELOW * run.clean_value)[:, 0]
+        if target.bfloat16 and (block.y.is_cpu or query % QUERIES_BETWEEN_LOOKS == 1):
+            close = ~run.precise & block.search.fetch(block.best_value >= PRECISE_BELOW * run.clean_value)[:, 0]
             run.precise |= close
-            block.best_value.sub_(close[:, None] * target.noise)  # the record so far was flattered by rounding
+            # The record so far was flattered by rounding.
+            block.best_value.sub_(send(close[:, None], block.y.device) * target.noise)
         if query in shares:
-            block.keep((block.best_value >= shares[query] * run.clean_value)[:, 0])
+            block.keep_soon((block.best_value >= shares[query] * run.clean_value)[:, 0])
             if not len(block):
                 return False
         block.offset = windows.next(block.best, FIRST_SHARE / 2 ** bisect_left(HALVINGS, pace * query))

@@ -12,11 +12,12 @@ from torch import Tensor
 from ironmargin.attacks.frozen import PROBE_EXAMPLES, FastForm
 from ironmargin.attacks.scores import Score, lead, unmasked
 from ironmargin.runtime.borrow import Classifier
-from ironmargin.runtime.devices import has_bfloat16, keep_freed_memory
+from ironmargin.runtime.devices import has_bfloat16, keep_freed_memory, memory_of, send
 
 LARGE_PRODUCTS = 1_500_000  # multiply-adds an example, below which casts and copies cost what they save
 BFLOAT16_ERROR = 0.02  # the most error allowed in a logit, relative to the logits' spread
 LARGEST_GRADIENT = 1e12
+STEPS_BETWEEN_WAITS = 16  # of a search on an accelerator, which holds that many points of each run
 
 Extras = Sequence[Tensor]
 
@@ -108,7 +109,10 @@ class Target:
         precise: Tensor | None = None,
         extras: Extras = (),
     ) -> Reading:
-        """score(logits, y, target_class) at x, and its gradient if asked. Rows marked `precise` never use bfloat16."""
+        """score(logits, y, target_class) at x, and its gradient if asked.
+
+        Rows marked in `precise`, which is on the CPU, never use bfloat16.
+        """
         self.prepare(x, extras)
         if gradient:
             self.gradient_calls += len(x) * self.gradient_samples
@@ -124,8 +128,9 @@ class Target:
             return read(slice(None), bool(self.bfloat16))
         if precise.all():
             return read(slice(None), False)
-        value, suspect, grad = _joined([read(~precise, True), read(precise, False)])
-        order = precise.argsort(stable=True).argsort()
+        rows, rough = send(precise.argsort(stable=True), x.device), int((~precise).sum())
+        value, suspect, grad = _joined([read(rows[:rough], True), read(rows[rough:], False)])
+        order = rows.argsort()
         return Reading(value[order], suspect[order], None if grad is None else grad[order])
 
     def _batches(self, count: int, gradient: bool) -> Iterator[slice]:
@@ -201,6 +206,13 @@ def _input_gradient(value: Tensor, x: Tensor) -> Tensor:
 
 
 def _fitting_batch(x: Tensor, activations: int) -> int:
-    """A power of two whose activations and search state fit a CPU's last cache, or a few GB of an accelerator."""
-    room, most = (6e6, 512) if x.is_cpu else (3e8, 1024)
-    return min(max(2 ** round(math.log2(room / (activations + 4 * x[0].numel()))), 32), most)
+    """A power of two whose activations and search state fit a CPU's last cache, or half of an accelerator's memory.
+
+    `activations` counts the outputs of one example's convolutions and linear layers, and is 0 if none could be seen.
+    """
+    features = x[0].numel()
+    if x.is_cpu:
+        return min(max(2 ** round(math.log2(6e6 / (activations + 4 * features))), 32), 512)
+    # Norms, activation functions and gradients about quadruple those outputs. A search keeps two batches of runs.
+    values = 4 * (activations or 64 * features) + 2 * (16 + STEPS_BETWEEN_WAITS) * features
+    return min(max(2 ** math.floor(math.log2(memory_of(x.device) / 2 / (values * x.itemsize))), 2), 1024)

@@ -7,6 +7,7 @@ from random import Random
 import torch
 from torch import Tensor
 
+from ironmargin.runtime.devices import send
 from ironmargin.threats.geometry import TINY
 from ironmargin.threats.regions import Ball, L1Ball, L2Ball, LinfBall, Region
 
@@ -120,9 +121,9 @@ class MassWindows(SignWindows):
     def _shape(self, height: int, width: int) -> Tensor:
         """Two peaks of norm 1 together, side by side or one above the other, with a random sign for each channel."""
         upright = width == 1 or (height > 1 and self.places.random() < 0.5)
-        p = self.region.threat.p
-        peaks = _two_peaks(height, width, p) if upright else _two_peaks(width, height, p).T
-        return self._signs() * peaks.to(self.region.x)
+        p, x = self.region.threat.p, self.region.x
+        peaks = _two_peaks(height, width, p, x.device) if upright else _two_peaks(width, height, p, x.device).T
+        return self._signs() * peaks.to(x.dtype)
 
 
 def _peak(height: int, width: int, power: float) -> Tensor:
@@ -134,10 +135,10 @@ def _peak(height: int, width: int, power: float) -> Tensor:
 
 
 @lru_cache(maxsize=64)
-def _two_peaks(height: int, width: int, p: float) -> Tensor:
+def _two_peaks(height: int, width: int, p: float, device: torch.device) -> Tensor:
     power = SHARPNESS[p]
     peaks = torch.cat([_peak(height // 2, width, power), -_peak(height - height // 2, width, power)])
-    return peaks / peaks.norm(p)
+    return send(peaks / peaks.norm(p), device)
 
 
 def proposer(region: Region, generator: torch.Generator) -> SignWindows:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from ironmargin.errors import InputError
 from ironmargin.runtime.batch import Batch
+from ironmargin.runtime.devices import memory_of
 from ironmargin.runtime.tasks import refuse_multi_label
 
 MOST_EXAMPLES = 2048
@@ -31,9 +32,10 @@ class _Split(Protocol):
     def inputs(self, indices: Any) -> Tensor: ...
 
 
-def chunk_size(example: Tensor) -> int:
-    """As many examples as fit in 32 MB: enough to keep the attacks' batches full."""
-    return min(max(MOST_VALUES // max(example.numel(), 1), FEWEST_EXAMPLES), MOST_EXAMPLES)
+def chunk_size(example: Tensor, device: torch.device) -> int:
+    """Enough examples to keep the attacks' batches full: 32 MB of them, or a 64th of an accelerator's memory."""
+    values = MOST_VALUES if device.type == "cpu" else memory_of(device) // (64 * 4)
+    return min(max(values // max(example.numel(), 1), FEWEST_EXAMPLES), MOST_EXAMPLES)
 
 
 class Examples:

@@ -61,7 +61,8 @@ class Runner:
         home = device_of(model) if isinstance(model, nn.Module) else self.examples.first.device
         self.device = home if device is None else resolve_device(device)
         self._model = {"normalisation": _normalisation(model), "weights": weights_digest(model)} if journal else {}
-        self._size = chunk_size(self.examples.first) * min(self.world.size, _MOST_SHARES_A_CHUNK)
+        share = self.world.broadcast(chunk_size(self.examples.first, self.device))  # their devices may differ
+        self._size = share * min(self.world.size, _MOST_SHARES_A_CHUNK)
         self._count = 0
 
     @classmethod

@@ -1,6 +1,6 @@
 """ℓp geometry on magnitudes, [B, D]: `size` is how far each feature moves, and `room` how far it may.
 
-Unless it is told that it may stop early, a loop has a fixed length, so that training never waits for a device.
+A loop stops early only if it is told that it may, and only on a CPU, so that nothing here waits for a device.
 """
 
 import math
@@ -63,7 +63,7 @@ def steepest_first(steepness: Tensor, room: Tensor, goal: Tensor, *, weighted: b
     steepness = room.sign().mul_(steepness)
     hopeless = (room * steepness if weighted else room).sum(1, keepdim=True) <= goal
     features = steepness.shape[1]
-    count = 48 if stop_early else features
+    count = 48 if stop_early and room.is_cpu else features
     while True:
         top, order = steepness.topk(min(count, features))
         rate = top if weighted else top.sign()
@@ -87,7 +87,7 @@ def concave_root(
     for _ in range(rounds):
         value = function(t)
         short = (goal - value > tolerance * goal) & (value > last_value * (1 + 1e-6))
-        if tolerance and not short.any():
+        if tolerance and t.is_cpu and not short.any():
             break
         step = short * (goal - value) * ((t - last_t) / torch.where(short, value - last_value, torch.inf))
         t, last_t, last_value = (t + step).clamp_max(FAR), t, value
