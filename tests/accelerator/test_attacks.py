@@ -1,0 +1,123 @@
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import ironmargin as im
+from ironmargin.attacks import fast
+from ironmargin.attacks.apgd import search_apgd
+from ironmargin.attacks.fab import search_fab
+from ironmargin.attacks.pgd import search_pgd40
+from ironmargin.attacks.search import Search
+from ironmargin.attacks.square import search_square
+from ironmargin.attacks.sweep import search_randomly
+from ironmargin.attacks.target import Target
+from ironmargin.runs.examples import chunk_size
+from ironmargin.runs.files import read_json
+from tests.accelerator.simulator import CPU, DEVICE
+
+LINF, L2, L1 = im.Linf(0.02), im.L2(0.1), im.L1(0.3)
+APGD = partial(search_apgd, loss="cross-entropy", targets=None, steps=50, restarts=1)
+FAB = partial(search_fab, targets=2, steps=50)
+SQUARE = partial(search_square, queries=100)
+
+
+def problem():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(1, 6, 2), nn.Tanh(), nn.Conv2d(6, 2, 2), nn.Flatten(), nn.Linear(32, 3))
+    x = torch.rand(24, 1, 6, 6)
+    model.requires_grad_(False)[-1].bias.sub_(model(x).mean(0))
+    return model, x, model(x).argmax(1)
+
+
+def searched(attack, threat, device, simulator, **options):
+    """The search, and the number of times that it asked the model."""
+    model, x, y = (each.to(device) for each in problem())
+    target, steps = Target(model, **options), []
+    search, read = Search(target, x, y, threat, torch.Generator(device).manual_seed(0)), target.read
+    target.read = lambda *arguments, **named: steps.append(1) or read(*arguments, **named)
+    threat.check(x)
+    simulator.reset()
+    attack(search)
+    return search, len(steps)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("attack", "threat"),
+    [
+        (search_pgd40, LINF),
+        (partial(search_randomly, draws=100), im.Linf(0.1)),
+        slow(APGD, LINF),
+        slow(APGD, L1),
+        slow(FAB, L2),
+        slow(SQUARE, LINF),
+        slow(SQUARE, L2),
+    ],
+)
+def test_an_attack_waits_at_most_once_in_ten_steps(simulator, attack, threat):
+    search, steps = searched(attack, threat, DEVICE, simulator)
+    assert simulator.waits.total() <= steps / 10
+    assert 0 < search.found.sum() < len(search.x)
+    assert torch.equal(search.target.logits(search.x_adv).argmax(1) != search.y, search.found)
+    assert threat.contains(search.x, search.x_adv).all()
+
+
+@pytest.mark.parametrize(("attack", "threat"), [slow(search_pgd40, LINF), slow(fast.search_boundaries, L2)])
+def test_it_breaks_what_the_cpu_does(simulator, attack, threat):
+    ours, theirs = (searched(attack, threat, device, simulator)[0].found.cpu() for device in (DEVICE, CPU))
+    assert theirs.any() and torch.equal(ours, theirs)
+
+
+@pytest.mark.slow
+def test_square_turns_from_bfloat16_with_few_waits(simulator, monkeypatch):
+    monkeypatch.setattr("ironmargin.attacks.target.BFLOAT16_ERROR", 0.2)  # this model's logits are close together
+    search, steps = searched(partial(search_square, queries=150), LINF, DEVICE, simulator, bfloat16=True)
+    assert search.target.bfloat16 and search.found.any()
+    assert simulator.waits.total() <= steps / 10
+
+
+def test_a_point_that_fools_the_model_for_one_step_is_not_lost():
+    x, y = torch.tensor([[0.6, 0.5]] * 2, device=DEVICE), torch.zeros(2, dtype=torch.long, device=DEVICE)
+    search = Search(Target(nn.Identity()), x, y, im.Linf(0.2), torch.Generator(DEVICE), keeps_failures=True)
+    for block in search.blocks():
+        for step in range(20):
+            block.offset = block.region.zeros()
+            block.offset[:, 1] = 0.15 * (step == 3)
+            # This score is highest where the model is right.
+            block.visit(lambda logits, y, target_class: -logits[:, 1], gradient=False)
+            block.remember_best()
+        block.finish()
+    assert search.found.all()
+    torch.testing.assert_close(search.x_adv.cpu(), torch.tensor([[0.6, 0.65]] * 2))
+
+
+def with_memory(monkeypatch, size):
+    for module in ("ironmargin.attacks.target", "ironmargin.runs.examples"):
+        monkeypatch.setattr(f"{module}.memory_of", lambda device: size)
+
+
+def test_batches_and_chunks_follow_the_devices_memory(monkeypatch):
+    x, model = torch.rand(1, 3, 224, 224), nn.Sequential(nn.Conv2d(3, 8, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    sizes = []
+    for gigabytes in (8, 32):
+        with_memory(monkeypatch, gigabytes << 30)
+        (target := Target(model.to(DEVICE))).prepare(x.to(DEVICE))
+        sizes.append((target.batch_size, chunk_size(x[0], DEVICE)))
+    assert sizes == [(64, 222), (256, 891)]
+
+
+@pytest.mark.slow
+def test_an_evaluation_keeps_its_chunks_on_a_device_with_other_memory(tmp_path, monkeypatch):
+    model, x, y = problem()
+    evaluate = partial(im.evaluate, model, (x, y), LINF, protocol="pgd40", out=tmp_path, progress=False)
+    first, plan = evaluate(device="auto"), read_json(tmp_path / "plan.json")
+    with_memory(monkeypatch, 1 << 20)
+    for device in ("auto", "cpu"):
+        again = evaluate(device=device)
+        assert torch.equal(again.robust, first.robust) and again["calls"] == first["calls"]
+    assert read_json(tmp_path / "plan.json") == plan
