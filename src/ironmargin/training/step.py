@@ -43,7 +43,7 @@ class Stepper:
         self._averaged = self.average.as_module()
         self._attacker = Attacker(
             placed.model,
-            dtype=torch.bfloat16 if placed.bfloat16 else torch.float32,
+            dtype=placed.dtype,
             compile=False if schedule.objective.uses_features else self._config.compile,  # it would skip their hooks
             total_steps=schedule.total_steps * placed.micro_batches,
         )
