@@ -1,4 +1,4 @@
-"""Searching a patch's position along with its contents: many positions briefly, and the best of them at length."""
+"""Searching a patch's position along with its contents: many positions briefly, and then around the best of them."""
 
 import math
 from dataclasses import dataclass
@@ -15,17 +15,42 @@ from ironmargin.threats.base import rows, uniform
 from ironmargin.threats.patch import Patch
 
 MOMENTUM = 0.5
+NEAR = 2  # pixels
+
+
+class Round(NamedTuple):
+    """For an example with at most `share` of its margin left, its `best` runs get `steps` more.
+
+    With `variants`, each gives that many new runs nearby in its place.
+    """
+
+    share: float
+    best: int
+    variants: int
+    steps: int
 
 
 class Effort(NamedTuple):
-    """`scouts` positions along each axis get a first look. Then each round keeps so many runs for so many steps."""
+    """`scouts` positions along each axis get one step, and then come the `rounds`."""
 
     scouts: int
-    rounds: tuple[tuple[int, int], ...]
+    rounds: tuple[Round, ...]
 
 
-FULL = Effort(scouts=8, rounds=((24, 4), (8, 12), (2, 40)))
-BRIEF = Effort(scouts=3, rounds=((4, 4), (1, 12)))
+# Many short runs find more than a few long ones, since the loss has many local maxima.
+FULL = Effort(
+    scouts=7,
+    rounds=(
+        Round(1, 12, 0, 4),
+        Round(0.8, 2, 0, 20),
+        *2 * [Round(0.6, 4, 2, 4)],
+        *2 * [Round(0.4, 3, 3, 4)],
+        Round(0.4, 1, 0, 50),
+        *4 * [Round(0.25, 3, 4, 5)],
+        *3 * [Round(0.1, 2, 8, 10)],
+    ),
+)
+BRIEF = Effort(scouts=3, rounds=(Round(1, 3, 0, 4), *2 * [Round(0.5, 2, 2, 4)]))
 
 
 @dataclass
@@ -92,29 +117,55 @@ class Canvas:
             search.offer(runs.owner[reading.suspect], points[reading.suspect])
         return reading._replace(value=reading.value.to(x.dtype).nan_to_num(-math.inf))
 
-    def shifted(self, position: Tensor, down: Tensor | int, right: Tensor | int) -> Tensor:
-        """The positions so many pixels away, as far as the image goes."""
-        height, width = self.places
+    def below(self, count: int, *shape: int) -> Tensor:
+        """Random whole numbers from 0 to count − 1."""
+        return (uniform(self.search.x, shape, self.search.generator) * count).long().clamp_max(count - 1)
+
+    def nearby(self, position: Tensor, distance: int) -> Tensor:
+        """Random positions up to so many pixels away along each axis, as far as the image goes."""
+        (height, width), (down, right) = self.places, self.below(2 * distance + 1, 2, len(position)) - distance
         return (position // width + down).clamp(0, height - 1) * width + (position % width + right).clamp(0, width - 1)
 
 
 def search_positions(search: Search, *, effort: Effort) -> None:
-    """The linearised model's best patch for each class, which is exact for a linear one, then successive halving."""
-    canvas = Canvas(search)
-    first, scouts = _starts(canvas, effort.scouts)
+    """The linearised model's best patch for each class, which is exact for a linear one, then the effort's rounds."""
+    canvas, logits = Canvas(search), search.logits()
+    margin = -lead(logits, search.y, search.y).to(search.x.dtype)
+    first, scouts = _starts(canvas, logits, effort.scouts)
     runs = _climb(canvas, first, steps=0)
     runs = Runs.joined([_climb(canvas, runs.best(2), steps=4), _climb(canvas, scouts, steps=1)])
-    for count, steps in effort.rounds:
-        runs = _climb(canvas, runs.best(count), steps=steps)
+    for share, best, variants, steps in effort.rounds:
+        nearest = torch.full_like(margin, -math.inf).scatter_reduce_(0, runs.owner, runs.value, "amax")
+        is_close = ((-nearest / margin).clamp_max(1) <= share)[runs.owner]
+        chosen = runs[is_close].best(best)
+        if variants:
+            distance = max(round(share * max(canvas.places) / effort.scouts), NEAR)
+            runs = Runs.joined([runs, _climb(canvas, _varied(canvas, chosen, variants, distance), steps=steps)])
+        else:
+            runs = Runs.joined([runs[~is_close], _climb(canvas, chosen, steps=steps)])
+        runs = runs.best(max(each.best for each in effort.rounds))
 
 
-def _starts(canvas: Canvas, count: int) -> tuple[Runs, Runs]:
+def _varied(canvas: Canvas, runs: Runs, count: int, distance: int) -> Runs:
+    """Runs up to `distance` pixels away, which start from the same contents, from noise or from a plain colour."""
+    runs = Runs.joined([runs] * count)
+    runs.position = canvas.nearby(runs.position, distance)
+    low, high = canvas.extent(runs)
+    noise, plain = (torch.where(canvas.below(2, *shape) == 1, high, low) for shape in (low.shape, (*low.shape[:2], 1)))
+    kind = canvas.below(3, len(runs), 1, 1)
+    fresh = torch.where(kind == 1, noise, plain.lerp(noise, 0.25))
+    runs.contents = torch.where(kind == 0, runs.contents, fresh).clamp(low, high)
+    return runs
+
+
+def _starts(canvas: Canvas, logits: Tensor, count: int) -> tuple[Runs, Runs]:
     """By the gradients at x: each class's best position, and the best class for each position of a grid."""
     search, threat, x = canvas.search, canvas.threat, canvas.search.x
-    lines = (torch.linspace(0, size - 1, min(count, size), device=x.device).round().long() for size in canvas.places)
-    grid = (next(lines)[:, None] * canvas.places[1] + next(lines)).flatten()
-    classes, within_reach = classes_within_reach(search, search.logits())
-    first, scouts = [], []
+    tops, lefts = (torch.linspace(0, size - 1, min(count, size), device=x.device).round() for size in canvas.places)
+    grid = (tops[:, None] * canvas.places[1] + lefts).flatten().long()
+    classes, within_reach = classes_within_reach(search, logits)
+    first: list[Runs] = []
+    scouts: list[Runs] = []
     for target_class, wanted in zip(classes.T, within_reach.T, strict=True):
         if not len(owner := wanted.nonzero()[:, 0]):
             continue
@@ -161,14 +212,14 @@ def _climb(canvas: Canvas, runs: Runs, *, steps: int) -> Runs:
 
 def search_patch_randomly(search: Search, *, queries: int) -> None:
     """Random search after Patch-RS (Croce et al. 2022): repaint a shrinking square of the patch, or move the patch."""
-    canvas, x, generator = Canvas(search), search.x, search.generator
+    canvas, x = Canvas(search), search.x
     (height, width), channels = canvas.window, x.shape[1]
     owner = (search.error < 1).nonzero()[:, 0]
     blank = x.new_zeros(len(owner), channels, height * width)
     runs = Runs(owner, search.y[owner], torch.zeros_like(owner), blank, x.new_full((len(owner),), -math.inf))
 
     def below(count: int, *shape: int) -> Tensor:
-        return (uniform(x, (len(runs), *shape), generator) * count).long().clamp_max(count - 1)
+        return canvas.below(count, len(runs), *shape)
 
     for query in range(queries):
         if not len(runs := runs[canvas.standing(runs)]):
@@ -178,7 +229,7 @@ def search_patch_randomly(search: Search, *, queries: int) -> None:
             tried.position, side = below(math.prod(canvas.places)), max(height, width)
         elif query % 4 == 0:
             most = max(round(left**3 * max(canvas.places) / 2), 1)
-            tried.position, side = canvas.shifted(runs.position, *(below(2 * most + 1, 2) - most).T), 0
+            tried.position, side = canvas.nearby(runs.position, most), 0
         else:
             side = math.ceil(left**2 * max(height, width) * 0.6)
         down = torch.arange(height, device=x.device)[:, None] - below(max(height - side, 0) + 1, 1, 1)

@@ -187,7 +187,7 @@ def _margins_of_each_part(search: Search) -> None:
 
 
 def _positions(effort: patches.Effort) -> Stage:
-    budget = {"scouts": effort.scouts**2, "rounds": [list(each) for each in effort.rounds]}
+    budget = {"scouts": effort.scouts**2, "rounds": [each._asdict() for each in effort.rounds]}
     return Stage("positions", partial(patches.search_positions, effort=effort), budget)
 
 

@@ -12,10 +12,12 @@ from ironmargin.models.kinds import starts_trained
 from ironmargin.objectives import Objective
 from ironmargin.runtime.tasks import is_imbalanced
 from ironmargin.settings import S
+from ironmargin.threats import Threat
 from ironmargin.training.config import TrainingConfig
 
 _FEWEST_STEPS = 1000
 _MANY_EXAMPLES = 5000
+_DRAWS = 10  # a random draw costs and finds less than a gradient step (Engstrom et al. 2019)
 
 
 def _filled(settings: S, **defaults: Any) -> S:
@@ -85,7 +87,7 @@ def declared_defaults(config: Config, kind: type[Objective]) -> Config:
     return parse_config(nested(given | missing)) if missing else config
 
 
-def attack_defaults(section: dict[str, Any], kind: type[Objective], examples: int) -> dict[str, Any]:
+def attack_defaults(section: dict[str, Any], kind: type[Objective], examples: int, threat: Threat) -> dict[str, Any]:
     """Where the trainer departs from the base constructor. A default that the class sets for itself stays."""
     usual = Objective.__dataclass_fields__
     own = {name: field.default for name, field in kind.__dataclass_fields__.items() if field is not usual.get(name)}
@@ -93,8 +95,10 @@ def attack_defaults(section: dict[str, Any], kind: type[Objective], examples: in
     if not kind.is_adversarial or chosen.get("attack_rule", "sign") != "sign":
         return section
     sizes = chosen.get("attack_step_size")
-    steps = len(sizes) if isinstance(sizes, list | tuple) else 2 if examples >= _MANY_EXAMPLES else 5
-    defaults: dict[str, Any] = {"attack_steps": steps}
+    steps = 2 if examples >= _MANY_EXAMPLES else 5
+    if not any(part.can_project for part in threat.parts):
+        steps = _DRAWS
+    defaults: dict[str, Any] = {"attack_steps": len(sizes) if isinstance(sizes, list | tuple) else steps}
     if kind.uses_clean_logits:  # a term that compares x′ with x is flat at x, so its first step would be blind
         defaults["attack_maximises"] = "guided"
     return {key: value for key, value in defaults.items() if key not in own} | section

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
 from ironmargin.errors import InputError, check_choice
@@ -60,8 +59,10 @@ def _jpeg(image: Tensor, quality: float) -> Tensor:
 
 def _pixelation(image: Tensor, share: float) -> Tensor:
     share /= max(min(image.shape[1:]) / LARGE, 1)
-    coarse = transforms.resize(image, [max(round(share * side), 1) for side in image.shape[1:]])
-    return transforms.resize(coarse, list(image.shape[1:]), InterpolationMode.NEAREST_EXACT)
+    size = width, height = image.shape[2], image.shape[1]
+    coarse, box = (max(round(share * width), 1), max(round(share * height), 1)), Image.Resampling.BOX
+    planes = (Image.fromarray(plane.numpy()).resize(coarse, box).resize(size, box) for plane in image)
+    return torch.cat([transforms.pil_to_tensor(plane) for plane in planes])
 
 
 _BRIGHTER, _DARKER, _FLATTER = (1.2, 1.45, 1.75, 2.1, 2.5), (0.8, 0.6, 0.45, 0.3, 0.2), (0.75, 0.55, 0.4, 0.28, 0.18)

@@ -148,7 +148,7 @@ def make_plan(
 
     n_classes = len(data.class_names)
     is_settled = trained or isinstance(objective, Objective) or has_own_constructor(kind)
-    section = config.objective if is_settled else defaults.attack_defaults(config.objective, kind, len(train))
+    section = config.objective if is_settled else defaults.attack_defaults(config.objective, kind, len(train), threat)
     objective = build_objective(section, threat, objective)
     options = section if has_own_constructor(kind) else _with_defaults(section, objective)
     if config.training.teacher is not None:
