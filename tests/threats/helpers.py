@@ -26,3 +26,14 @@ class Dropped(im.Threat):
 
     def contains(self, x, x_adv):
         return ((x_adv != x).sum(1) <= 1) & ((x_adv == x) | (x_adv == 0)).all(1)
+
+
+def linear_problem(classes, count=60, shape=(2, 7, 9)):
+    """A linear model, and images that lie nearer or further along their class's weights."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(torch.Size(shape).numel(), classes))
+    weight = model.requires_grad_(False)[1].weight.normal_()
+    model[1].bias.copy_(-weight.sum(1) / 2)
+    signal = weight[torch.arange(count) % classes].view(count, *shape) * torch.linspace(0, 0.2, count).view(-1, 1, 1, 1)
+    x = (0.5 + signal + 0.05 * torch.randn(count, *shape)).clamp(0, 1)
+    return model, x, model(x).argmax(1)

@@ -59,9 +59,12 @@ def _jpeg(image: Tensor, quality: float) -> Tensor:
 
 def _pixelation(image: Tensor, share: float) -> Tensor:
     share /= max(min(image.shape[1:]) / LARGE, 1)
-    size = width, height = image.shape[2], image.shape[1]
-    coarse, box = (max(round(share * width), 1), max(round(share * height), 1)), Image.Resampling.BOX
-    planes = (Image.fromarray(plane.numpy()).resize(coarse, box).resize(size, box) for plane in image)
+    height, width = image.shape[1:]
+    blocks, box = (max(round(share * width), 1), max(round(share * height), 1)), Image.Resampling.BOX
+    # Without the nudge, a pixel on the edge of two blocks would be averaged into one and painted from the other.
+    nudged = (0, 0, width - 0.01, height - 0.01)
+    coarse = (Image.fromarray(plane.numpy()).resize(blocks, box, nudged) for plane in image)
+    planes = (plane.resize((width, height), box, (1e-3, 1e-3, *blocks)) for plane in coarse)
     return torch.cat([transforms.pil_to_tensor(plane) for plane in planes])
 
 
