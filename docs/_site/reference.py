@@ -24,7 +24,9 @@ HEADINGS = {
     "evaluation": "Measuring and proving",
     "certification": "Measuring and proving",
     "auditing": "Measuring and proving",
+    "reporting": "Measuring and proving",
     "threats": "Threats",
+    "data": "Threats",
     "objectives": "Objectives",
     "losses": "Modules",
     "models": "Modules",
@@ -44,7 +46,7 @@ def python(module_name):
         return f"```{{eval-rst}}\n.. automodule:: {module_name}\n```\n" + _entries(module, names)
     groups = {heading: [] for heading in HEADINGS.values()}
     for name in names:
-        groups[HEADINGS[found[name].__module__.split(".")[1]]].append(name)
+        groups.setdefault(HEADINGS.get(found[name].__module__.split(".")[1], "More"), []).append(name)
     return "".join(f"\n## {heading}\n\n{_entries(module, group)}" for heading, group in groups.items())
 
 
