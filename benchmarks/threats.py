@@ -20,7 +20,7 @@ import ironmargin as im
 from ironmargin.runtime.devices import describe_hardware
 
 SETTINGS = {
-    "training.epochs": 2,
+    "training.epochs": 1,
     "training.optimizer": "adamw",
     "training.lr": 0.005,
     "validation.examples": 0,
@@ -33,7 +33,7 @@ TRAINED_FOR = {
     "union-worst": UNION,
     "union-random": im.Union(*UNION.parts, train_on="random"),
 }
-EXAMPLES, EXHAUSTIVE_EXAMPLES = 500, 100
+EXAMPLES, EXHAUSTIVE_EXAMPLES = 300, 40
 
 
 def network() -> nn.Module:

@@ -18,7 +18,10 @@ def least_margins(model, x, y, side):
     return (logits.gather(1, y[:, None]) - logits - best.amax(0)).scatter(1, y[:, None], torch.inf).amin(1)
 
 
-@pytest.mark.parametrize(("classes", "protocol"), [(2, "pgd40"), (10, "pgd40"), (40, "pgd40"), (10, "fast")])
+@pytest.mark.parametrize(
+    ("classes", "protocol"),
+    [(2, "pgd40"), (10, "pgd40"), (40, "pgd40"), pytest.param(10, "fast", marks=pytest.mark.slow)],
+)
 def test_a_linear_model_gets_its_closed_form(classes, protocol):
     model, x, y = linear_problem(classes)
     result = im.evaluate(model, (x, y), im.Patch(2), protocol=protocol, radii=[1, 3], progress=False)
@@ -28,6 +31,7 @@ def test_a_linear_model_gets_its_closed_form(classes, protocol):
         assert result.curve[side] == pytest.approx((least_margins(model, x, y, side) > 0).float().mean())
 
 
+@pytest.mark.slow
 def test_queries_alone_come_close_to_the_closed_form():
     model, x, y = linear_problem(4)
     result = im.evaluate(
@@ -38,13 +42,11 @@ def test_queries_alone_come_close_to_the_closed_form():
     assert 0.9 * broken <= len(result.adversarial) <= broken
 
 
-def test_a_trigger_with_no_gradient_at_the_image_is_found():
-    def model(x):
-        trigger = (x[:, 0, 4:7, 5:8].sum((1, 2)) - 7).relu()
-        return torch.stack([1 + 0.01 * x.mean((1, 2, 3)), trigger], 1)
-
-    x, y = torch.full((6, 1, 10, 10), 0.3), torch.zeros(6, dtype=torch.long)
-    assert not im.evaluate(model, (x, y), im.Patch(3), progress=False).robust.any()
+@pytest.mark.slow
+def test_queries_catch_a_model_whose_gradients_mislead():
+    model, x, y = linear_problem(4)
+    result = im.evaluate(lambda x: 2 * model(x.detach()) - model(x), (x, y), im.Patch(2), progress=False)
+    assert "patch-rs" in result.broken_by and result.may_be_too_high
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import torch
 
 import ironmargin as im
 from ironmargin.attacks.maximiser import maximise
+from ironmargin.attacks.suites import suite
+from ironmargin.attacks.target import Target
 from ironmargin.objectives import OBJECTIVES
 from ironmargin.threats import parse_threat, threat_from_dict
 from tests.threats.helpers import Dropped, Shift, linear_problem
@@ -19,13 +21,13 @@ def withstands_a_ball(model, x, y, eps, dual):
     return (logits.gather(1, y[:, None]) - logits - reach).scatter(1, y[:, None], torch.inf).amin(1) > 0
 
 
-@pytest.mark.parametrize("protocol", ["fast", pytest.param("autoattack", marks=pytest.mark.slow)])
-def test_a_linear_model_gets_its_closed_form(protocol):
+@pytest.mark.slow
+def test_a_linear_model_gets_its_closed_form():
     model, x, y = linear_problem(4, count=100, shape=(1, 4, 4))
     threat = im.Union(im.Linf(0.03, bounds=None), im.L1(0.19, bounds=None))
     linf, l1 = withstands_a_ball(model, x, y, 0.03, 1), withstands_a_ball(model, x, y, 0.19, torch.inf)
     assert (linf & ~l1).any() and (l1 & ~linf).any()
-    result = im.evaluate(model, (x, y), threat, protocol=protocol, progress=False)
+    result = im.evaluate(model, (x, y), threat, progress=False)
     assert torch.equal(result.robust, linf & l1)
     for row, point in result.adversarial.items():
         part = result.broken_by[row].partition(":")[0]
@@ -33,10 +35,19 @@ def test_a_linear_model_gets_its_closed_form(protocol):
         assert threat.parts[part == "l1"].contains(x[[row]], point[None])
 
 
+def test_autoattack_runs_for_each_norm():
+    stages = suite("autoattack", im.Union(im.Linf(0.1), im.L2(1)), n_classes=10)
+    assert [stage.name for stage in stages.stages][:3] == ["linf:apgd-ce", "l2:apgd-ce", "linf:apgd-t"]
+    x, y = torch.tensor([[0.6, 0.4], [0.9, 0.1]]), torch.zeros(2, dtype=torch.long)
+    threat = im.Union(im.Linf(0.01), im.L2(0.2))
+    _, found = stages.check.run(Target(torch.nn.Identity()), x, y, threat, torch.Generator())
+    assert found.tolist() == [True, False]
+
+
 def test_a_patch_and_a_ball_at_two_sizes(tmp_path):
     model, x, y = linear_problem(5, count=40)
     threat = im.Union(im.Patch(1), im.Linf(0.01, bounds=None))
-    result = im.evaluate(model, (x, y), threat, radii=[2], out=tmp_path, progress=False)
+    result = im.evaluate(model, (x, y), threat, protocol="pgd40", radii=[2], out=tmp_path, progress=False)
     for side in (1, 2):
         exact = (least_margins(model, x, y, side) > 0) & withstands_a_ball(model, x, y, 0.01 * side, 1)
         assert result.curve[side] == pytest.approx(exact.float().mean())
@@ -44,6 +55,7 @@ def test_a_patch_and_a_ball_at_two_sizes(tmp_path):
     assert loaded.threat == threat and loaded.broken_by == result.broken_by
 
 
+@pytest.mark.slow
 def test_each_part_gets_a_search_that_needs_no_gradient():
     model, x, y = linear_problem(3, count=4)
     result = im.evaluate(lambda a: model(torch.from_numpy(a)).numpy(), (x, y), ALL, protocol="pgd40", progress=False)

@@ -1,7 +1,9 @@
 """Searching a patch's position along with its contents: many positions briefly, and then around the best of them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -9,13 +11,17 @@ from torch import Tensor
 
 from ironmargin.attacks.classes import classes_within_reach
 from ironmargin.attacks.scores import Score, lead, targeted_lead
-from ironmargin.attacks.search import Search
-from ironmargin.attacks.target import Reading, pick
+from ironmargin.attacks.search import BATCHES_A_BLOCK, Search
+from ironmargin.attacks.target import pick
+from ironmargin.runtime.devices import send
 from ironmargin.threats.base import rows, uniform
+from ironmargin.threats.geometry import TINY
 from ironmargin.threats.patch import Patch
 
 MOMENTUM = 0.5
 NEAR = 2  # pixels
+RANDOM_RUNS = (16, 4, 2)  # an example's runs in each phase of the search without gradients
+FEWEST_TRIES = 8
 
 
 class Round(NamedTuple):
@@ -73,6 +79,11 @@ class Runs:
     def joined(cls, parts: list[Self]) -> Self:
         return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
+    def take_better(self, position: Tensor, contents: Tensor, value: Tensor) -> None:
+        better = value >= self.value
+        self.position, self.value = position.where(better, self.position), self.value.maximum(value)
+        self.contents = contents.where(better[:, None, None], self.contents)
+
     def best(self, count: int) -> Self:
         """Each example's `count` runs of highest value, the first of every example first."""
         order = self.value.argsort(descending=True, stable=True)
@@ -105,17 +116,17 @@ class Canvas:
         return self.cut(self.low[runs.owner], runs.position), self.cut(self.high[runs.owner], runs.position)
 
     def standing(self, runs: Runs) -> Tensor:
-        return self.search.error[runs.owner] < 1
+        """The rows whose example is not yet broken. The host waits for them."""
+        return send(self.search.fetch(self.search.error[runs.owner] < 1).nonzero()[:, 0], runs.owner.device)
 
-    def read(self, runs: Runs, contents: Tensor, score: Score, *, gradient: bool) -> Reading:
-        """The score with these contents in the runs' positions. A patch that fools the model is kept."""
+    def read(self, runs: Runs, contents: Tensor, score: Score, *, gradient: bool) -> tuple[Tensor, Tensor | None, bool]:
+        """The runs' score with these contents, its gradient in them, and `Search.consider`'s answer."""
         search, x = self.search, self.search.x[runs.owner]
         points = x.flatten(2).scatter_(2, self._pixels(runs.position), contents).view(x.shape)
         y, extras = search.y[runs.owner], pick(search.extras, runs.owner)
-        reading = search.target.read(points, y, runs.target_class, score, gradient=gradient, extras=extras)
-        if reading.suspect.any():
-            search.offer(runs.owner[reading.suspect], points[reading.suspect])
-        return reading._replace(value=reading.value.to(x.dtype).nan_to_num(-math.inf))
+        value, suspect, grad = search.target.read(points, y, runs.target_class, score, gradient=gradient, extras=extras)
+        grad = None if grad is None else self.cut(grad, runs.position)
+        return value.to(x.dtype).nan_to_num(-math.inf), grad, search.consider(runs.owner, points, suspect)
 
     def below(self, count: int, *shape: int) -> Tensor:
         """Random whole numbers from 0 to count − 1."""
@@ -144,6 +155,7 @@ def search_positions(search: Search, *, effort: Effort) -> None:
         else:
             runs = Runs.joined([runs[~is_close], _climb(canvas, chosen, steps=steps)])
         runs = runs.best(max(each.best for each in effort.rounds))
+    search.settle()
 
 
 def _varied(canvas: Canvas, runs: Runs, count: int, distance: int) -> Runs:
@@ -185,64 +197,82 @@ def _starts(canvas: Canvas, logits: Tensor, count: int) -> tuple[Runs, Runs]:
     return Runs.joined(first), Runs.joined(scouts)
 
 
-def _climb(canvas: Canvas, runs: Runs, *, steps: int) -> Runs:
-    """Sign steps with momentum and cosine decay. Gives the runs of examples that still stand, each at its best."""
-    done, size = [runs[:0]], 2 * canvas.search.target.batch_size
+def _in_blocks(canvas: Canvas, runs: Runs, advance: Callable[[Runs], Runs]) -> Runs:
+    """Advance the runs of examples that still stand, a block at a time."""
+    done, size = [runs[:0]], BATCHES_A_BLOCK * canvas.search.target.batch_size
     while len(runs := runs[canvas.standing(runs)]):
-        block, runs = runs[:size], runs[size:]
-        block.value = torch.full_like(block.value, -math.inf)
-        contents, momentum, (low, high) = block.contents, torch.zeros_like(block.contents), canvas.extent(block)
-        for step in range(steps + 1):
-            value, _, grad = canvas.read(block, contents, targeted_lead, gradient=step < steps)
-            block.contents = torch.where((value > block.value)[:, None, None], contents, block.contents)
-            block.value = block.value.maximum(value)
-            if grad is None:
-                break
-            grad = canvas.cut(grad, block.position)
-            momentum = MOMENTUM * momentum + grad / rows(grad).abs().sum(1).clamp_min(1e-30)[:, None, None]
-            share = (1 + math.cos(math.pi * step / steps)) / 2
-            contents = (contents + share * (high - low) * momentum.sign()).clamp(low, high)
-            kept = canvas.standing(block)
-            block, (contents, momentum, low, high) = block[kept], pick((contents, momentum, low, high), kept)
-            if not len(block):
-                break
-        done.append(block)
+        done.append(advance(runs[:size]))
+        runs = runs[size:]
     return Runs.joined(done)
 
 
+def _climb(canvas: Canvas, runs: Runs, *, steps: int) -> Runs:
+    """Sign steps with momentum and cosine decay. Gives each run at its best."""
+
+    def advance(block: Runs) -> Runs:
+        block.value = torch.full_like(block.value, -math.inf)
+        contents, momentum, (low, high) = block.contents, torch.zeros_like(block.contents), canvas.extent(block)
+        for step in range(steps + 1):
+            value, grad, may_have_broken = canvas.read(block, contents, targeted_lead, gradient=step < steps)
+            block.take_better(block.position, contents, value)
+            if grad is None:
+                break
+            momentum = MOMENTUM * momentum + grad / rows(grad).abs().sum(1).clamp_min(TINY)[:, None, None]
+            share = (1 + math.cos(math.pi * step / steps)) / 2
+            contents = (contents + share * (high - low) * momentum.sign()).clamp(low, high)
+            if may_have_broken:
+                kept = canvas.standing(block)
+                block, (contents, momentum, low, high) = block[kept], pick((contents, momentum, low, high), kept)
+                if not len(block):
+                    break
+        return block
+
+    return _in_blocks(canvas, runs, advance)
+
+
 def search_patch_randomly(search: Search, *, queries: int) -> None:
-    """Random search after Patch-RS (Croce et al. 2022): repaint a shrinking square of the patch, or move the patch."""
+    """Random search after Patch-RS (Croce et al. 2022), from many starts of which ever fewer go on.
+
+    Each phase gets an equal part of the queries. The first tries plain colours all over the image.
+    """
     canvas, x = Canvas(search), search.x
-    (height, width), channels = canvas.window, x.shape[1]
-    owner = (search.error < 1).nonzero()[:, 0]
-    blank = x.new_zeros(len(owner), channels, height * width)
-    runs = Runs(owner, search.y[owner], torch.zeros_like(owner), blank, x.new_full((len(owner),), -math.inf))
+    part, owner = queries // (1 + len(RANDOM_RUNS)), torch.arange(len(x), device=x.device)
+    blank = x.new_zeros(len(x), x.shape[1], math.prod(canvas.window))
+    runs = Runs(owner, search.y, torch.zeros_like(owner), blank, x.new_full((len(x),), -math.inf))
+    for phase, most in enumerate((RANDOM_RUNS[0], *RANDOM_RUNS)):
+        count = max(min(most, part // FEWEST_TRIES), 1)
+        runs = runs.best(count) if phase else Runs.joined([runs] * count)
+        runs = _in_blocks(canvas, runs, partial(_mutate, canvas, tries=part // count, is_first=not phase))
+    search.settle()
 
-    def below(count: int, *shape: int) -> Tensor:
-        return canvas.below(count, len(runs), *shape)
 
-    for query in range(queries):
-        if not len(runs := runs[canvas.standing(runs)]):
-            return
-        left, tried = 1 - query / queries, runs[:]
-        if query < queries // 5:  # plain colours, all over the image
-            tried.position, side = below(math.prod(canvas.places)), max(height, width)
-        elif query % 4 == 0:
-            most = max(round(left**3 * max(canvas.places) / 2), 1)
-            tried.position, side = canvas.nearby(runs.position, most), 0
+def _mutate(canvas: Canvas, block: Runs, *, tries: int, is_first: bool) -> Runs:
+    """Repaint a shrinking square of the patch, or move the patch, and keep what is no worse."""
+    for number in range(tries):
+        left, tried = 1 - number / tries, block[:]
+        if is_first:
+            tried.position, side = canvas.below(math.prod(canvas.places), len(block)), max(canvas.window)
+        elif number % 4 == 3:
+            tried.position, side = canvas.nearby(block.position, math.ceil(left**2 * max(canvas.places) / 8)), 0
         else:
-            side = math.ceil(left**2 * max(height, width) * 0.6)
-        down = torch.arange(height, device=x.device)[:, None] - below(max(height - side, 0) + 1, 1, 1)
-        right = torch.arange(width, device=x.device) - below(max(width - side, 0) + 1, 1, 1)
-        painted = ((down >= 0) & (down < side) & (right >= 0) & (right < side)).flatten(1)[:, None]
-        low, high = canvas.extent(tried)
-        colour = torch.where(below(2, channels, 1) == 1, high, low)
-        # Where that colour is there already, the query would be wasted, so take the opposite one.
-        is_same = rows((colour == runs.contents) | ~painted).all(1) & (tried.position == runs.position)
-        colour = torch.where(is_same[:, None, None], low + high - colour, colour)
-        contents = torch.where(painted, colour, runs.contents).clamp(low, high)
-        value = canvas.read(tried, contents, lead, gradient=False).value
-        better = value >= runs.value
-        runs.position = torch.where(better, tried.position, runs.position)
-        runs.contents = torch.where(better[:, None, None], contents, runs.contents)
-        runs.value = runs.value.maximum(value)
+            side = math.ceil(left**2 * max(canvas.window) / 2)
+        contents = _repainted(canvas, tried, side)
+        value, _, may_have_broken = canvas.read(tried, contents, lead, gradient=False)
+        block.take_better(tried.position, contents, value)
+        if may_have_broken and not len(block := block[canvas.standing(block)]):
+            break
+    return block
+
+
+def _repainted(canvas: Canvas, runs: Runs, side: int) -> Tensor:
+    """The contents with a random square of this side in one colour, each of whose channels is at a bound."""
+    lines = []
+    for size in canvas.window:
+        distance = torch.arange(size, device=runs.owner.device) - canvas.below(max(size - side, 0) + 1, len(runs), 1)
+        lines.append((distance >= 0) & (distance < side))
+    painted = (lines[0][:, :, None] & lines[1][:, None]).flatten(1)[:, None]
+    low, high = canvas.extent(runs)
+    is_high = canvas.below(2, *low.shape[:2], 1) == 1
+    if side < max(canvas.window):  # the colour that is there already would waste the query
+        is_high = is_high ^ rows((torch.where(is_high, high, low) == runs.contents) | ~painted).all(1)[:, None, None]
+    return torch.where(painted, torch.where(is_high, high, low), runs.contents).clamp(low, high)

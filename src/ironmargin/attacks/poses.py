@@ -8,6 +8,7 @@ from torch import Tensor
 from ironmargin.attacks.scores import lead
 from ironmargin.attacks.search import Search
 from ironmargin.attacks.target import pick
+from ironmargin.runtime.devices import send
 from ironmargin.threats.spatial import Spatial
 from ironmargin.threats.warping import pose_grid
 
@@ -40,12 +41,14 @@ def search_poses(search: Search, *, grid: tuple[int, int, int], rounds: int) -> 
 def _tried(search: Search, threat: Spatial, poses: Tensor) -> Tensor:
     """How far a wrong class leads in each example's poses, [B, P, 3] → [B, P]. Broken examples are skipped."""
     values, done = poses.new_full(poses.shape[:2], -math.inf), 0
-    while done < poses.shape[1] and len(standing := (search.error < 1).nonzero()[:, 0]):
+    standing = (search.error < 1).nonzero()[:, 0]
+    while done < poses.shape[1] and len(standing):
         count = min(max(search.target.batch_size // len(standing), 1), poses.shape[1] - done)
-        owner, columns = standing.repeat_interleave(count), slice(done, done + count)
+        owner, columns = standing[:, None].expand(-1, count).flatten(), slice(done, done + count)
         points, y = threat.move(search.x[owner], poses[standing, columns].flatten(0, 1)), search.y[owner]
         value, suspect, _ = search.target.read(points, y, y, lead, gradient=False, extras=pick(search.extras, owner))
         values[standing, columns], done = value.view(-1, count).to(values.dtype), done + count
-        if suspect.any():
-            search.offer(owner[suspect], points[suspect])
+        if search.consider(owner, points, suspect):
+            standing = send(search.fetch(search.error < 1).nonzero()[:, 0], standing.device)
+    search.settle()
     return values

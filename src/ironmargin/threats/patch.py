@@ -6,7 +6,6 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d
 
 from ironmargin.errors import InputError
 from ironmargin.threats.base import Threat, per_example, require_images, rows, uniform
@@ -62,8 +61,7 @@ class Patch(Threat):
     def sums(self, values: Tensor) -> Tensor:
         """The sum inside the square at every position: [B, C, H, W] → [B, positions]."""
         height, width = self.window(values)
-        columns = avg_pool2d(values.sum(1, keepdim=True), (height, 1), stride=1, divisor_override=1)
-        return rows(avg_pool2d(columns, (1, width), stride=1, divisor_override=1))
+        return rows(values.sum(1).unfold(1, height, 1).sum(3).unfold(2, width, 1).sum(3))
 
     def mask(self, x: Tensor, position: Tensor) -> Tensor:
         """The pixels under the square at each example's `position`: [B, 1, H, W] of bool."""
@@ -117,7 +115,7 @@ class Patch(Threat):
         # Among the positions that hold all the change so far, take the one that promises most.
         promise = (gradient * (contents - x_adv)).nan_to_num()
         promise = promise / per_example(2 * rows(promise).sum(1).clamp_min(1e-30), x)
-        return self._at_best(x, contents, (x_adv != x) + promise)
+        return self._at_best(x, contents, (x_adv - x).sign_().abs_() + promise)
 
     def _at_best(self, x: Tensor, contents: Tensor, gain: Tensor) -> Tensor:
         if self.eps == 0:

@@ -13,7 +13,8 @@ from torch.nn.functional import grid_sample, interpolate
 from ironmargin.threats.base import rows
 
 THUMBNAIL = 16  # the side at which all poses are compared
-STARTS = (1, 7, 56)  # how many of the best are refined, in turn, until one fits
+# Tried in turn until a pose fits: the spacing of the poses in pixels of the thumbnail, and how many are refined.
+ATTEMPTS = ((1.5, 1), (0.5, 4), (0.5, 64))
 ITERATIONS = 12
 ROUNDING = 1e-6  # of the brightest value, for each pixel of the image's side: float32 loses that in a coordinate
 _VALUES_AT_ONCE = 1 << 21
@@ -67,16 +68,16 @@ def _fits(image: Tensor, goal: Tensor, reach: Tensor, low: Tensor, high: Tensor,
     pixel = reach.new_tensor([math.degrees(2 / math.hypot(*size)), 1, 1])
 
     thumbnail, wanted = (each.float() for each in (pyramid[0] if pyramid else (image, goal)))
-    poses = pose_grid(reach, (2 * (2 * reach / pixel / max(shrinks, default=1)).ceil() + 1).long().tolist())
-    errors = [
-        rows(warp(thumbnail.expand(len(part), -1, -1, -1), part, size) - wanted).square().sum(1)
-        for part in poses.split(max(_VALUES_AT_ONCE // thumbnail.numel(), 1))
-    ]
-    ranked = poses[torch.cat(errors).argsort()]
-    for count in STARTS:
-        starts, ranked = ranked[:count], ranked[count:]
-        for pose in starts.split(max(_VALUES_AT_ONCE // (4 * image.numel()), 1)) if len(starts) else ():
-            # The first start trusts the small copies. The others allow that those may mislead.
+    for spacing, count in ATTEMPTS:
+        steps = (reach / (pixel * spacing * max(shrinks, default=1))).ceil().long()
+        poses = pose_grid(reach, (2 * steps + 1).tolist())
+        errors = [
+            rows(warp(thumbnail.expand(len(part), -1, -1, -1), part, size) - wanted).square().sum(1)
+            for part in poses.split(max(_VALUES_AT_ONCE // thumbnail.numel(), 1))
+        ]
+        starts = poses[torch.cat(errors).argsort()[:count]]
+        for pose in starts.split(max(_VALUES_AT_ONCE // (4 * image.numel()), 1)):
+            # Refining on the thumbnail could draw every start to one false optimum.
             for small, small_goal in pyramid if count == 1 else pyramid[1:]:
                 pose = _refined(small, small_goal, pose, reach, pixel, size, iterations=3)
             for _ in range(ITERATIONS):
