@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import ironmargin as im
 from ironmargin.auditing import measuring
 from ironmargin.evaluation.attacker import Attacker
 from ironmargin.reporting.audit import Audit
@@ -181,3 +182,19 @@ def test_a_mistake_in_a_plan_gets_one_message_before_any_attack(audit, monkeypat
     done = audit("good", *options, plan=plan)
     assert done.code == 2 and message in done.err and done.err.count("\n") == 1 and not done.out
     assert not Path("ran").exists() and not Path("out").exists()
+
+
+def test_examples_from_training_undermine_only_a_pass_that_they_could_explain(cli, here):
+    np.savez("leaky.npz", x_train=X[::2], y_train=Y[::2], x_test=[*X[1::2], *X[:40:2]], y_test=[*Y[1::2], *Y[:40:2]])
+    settings = {
+        "data": "leaky.npz",
+        "model": "linear",
+        "objective": "standard",
+        "threat.eps": 0.1,
+        "training.epochs": 8,
+    }
+    im.train(settings | {"evaluation": {"protocol": "pgd40", "radii": []}}, out="run", progress=False, report=False)
+    Path("plan.yaml").write_text("threats: []")
+    assert cli("audit", "run", "plan.yaml", "--min-clean", "50%", "--out", "out").code == 0
+    assert cli("audit", "run", "plan.yaml", "--min-clean", "80%", "--out", "out").code == 3
+    assert "The 20 examples that occur in training" in Audit.load("out").checks[0].reason

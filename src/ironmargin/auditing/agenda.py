@@ -26,11 +26,10 @@ _MULTIPLES = (0.5, 2)  # of the radius, where there are no images
 
 @dataclass(frozen=True)
 class Trial:
-    """One threat to attack with. `texts` name it as `--threat` would; the main threat has none."""
+    """One threat to attack with."""
 
     threat: Threat
     entry: ThreatEntry
-    texts: tuple[str, ...] = ()
     attacks: Sequence[Attack] = ()
 
     @property
@@ -72,7 +71,7 @@ def default_plan(subject: Subject) -> Plan:
     side, threats = min(shape[1:]), [MAIN]
     if is_lp(threat) and threat.p == math.inf and threat.eps:
         threats.append(f"l2:{_L2_SHARE * threat.eps * math.sqrt(math.prod(shape)):.2g}")
-    if side > 1:
+    if side > 1 and threat.bounds is not None:
         threats += [f"patch:{max(round(_PATCH_SHARE * side), 1)}", f"spatial:{_DEGREES},{round(_SHIFT_SHARE * side)}"]
     return Plan.model_validate({"threats": threats, "corruptions": ["all"] if shape[0] in (1, 3) else []})
 
@@ -125,7 +124,7 @@ def _trial(subject: Subject, entry: ThreatEntry, settings: Mapping[str, Any]) ->
     # As if --threat had named it, so that it gets the data's bounds and a table's rules.
     others = {key: value for key, value in settings.items() if key not in NAMES_A_THREAT}
     request = parse_request(others | {"threat.spec": list(entry.threat)})
-    return Trial(replace(subject, request=request).threat, entry, entry.threat)
+    return Trial(replace(subject, request=request).threat, entry)
 
 
 def _bind_main(agenda: Agenda, subject: Subject, given: Mapping[str, Any], attacks: Sequence[Attack]) -> None:

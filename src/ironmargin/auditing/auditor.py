@@ -41,10 +41,7 @@ _BADLY_OPENED = ("near-chance", "one-class")
 
 @dataclass(frozen=True)
 class Order:
-    """The command line. `settings` has dotted keys, and `given` the thresholds and the protocol, as a plan names them.
-
-    `arguments` name the model's code and the data as they were typed, and `main` the threat.
-    """
+    """The command line. `settings` has dotted keys, and `given` names the thresholds and the protocol as plans do."""
 
     target: str
     settings: Mapping[str, Any]
@@ -54,8 +51,6 @@ class Order:
     attacks: Sequence[str] = ()
     surrogate: str | None = None
     out: Path | None = None
-    arguments: Sequence[str] = ()
-    main: Sequence[str] = ()
     command: Sequence[str] = ()
 
 
@@ -92,6 +87,9 @@ def audit_saved(order: Order) -> tuple[Audit, Path] | None:
             return None
 
     warnings, identity = list(found[0].warnings), None
+    if repeated := candidate.sample.repeated:
+        message = f"{repeated:,} of the audited examples also occur in training, which flatters the model. Remove them."
+        warnings = [Caution(code="trained-on", message=message), *(w for w in warnings if w.code != "trained-on")]
     if isinstance(against, Audit):
         before, identity = [against.measurements], against.model.model_copy(update={"audited": against.date})
     elif against is not None:
@@ -167,9 +165,8 @@ def _benches(
         # An earlier model with gradients of its own is best attacked by them.
         guide = order.surrogate if each is candidate or is_black_box(each.subject.model) else None
         surrogate = open_surrogate(guide, each.subject) if guide else None
-        arguments = [each.subject.name, *order.arguments, *(["--surrogate", guide] if guide else [])]
         each.subject.model.to(world.device)
-        benches.append(Bench(each, out, world, surrogate, arguments, order.main))
+        benches.append(Bench(each, out, world, surrogate, order.command))
     return benches
 
 

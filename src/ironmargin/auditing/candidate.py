@@ -9,13 +9,16 @@ from torch import Tensor
 
 from ironmargin.auditing.agenda import key_of
 from ironmargin.data import Split
+from ironmargin.data.summary import count_repeats
 from ironmargin.models.black_box import BlackBox
 from ironmargin.reporting.audit import Identity, Sample
 from ironmargin.runs.examples import Examples
+from ironmargin.runs.results import EvaluationRecord
 from ironmargin.runtime.borrow import borrowed, seeded
 from ironmargin.runtime.fingerprints import digest, weights_digest
 from ironmargin.runtime.user_code import locate, names_code
 from ironmargin.workflows.evaluate import chosen_rows
+from ironmargin.workflows.run_data import run_data
 from ironmargin.workflows.subject import Subject
 
 _CPU = torch.device("cpu")
@@ -54,10 +57,24 @@ class Candidate:
             notes=list(data.notes),
             class_names=list(data.class_names),
             absent_classes=[data.class_names[label] for label in sorted(set(split.labels.tolist()) - set(labels))],
+            repeated=self._repeated(),
             indices=self.rows.tolist(),
             labels=labels,
             sources=self.examples.origins(),
         )
+
+    def _repeated(self) -> int:
+        """How many of the examples occur in training. It is opened only if some test examples are known to."""
+        data, run, request = self.subject.data, self.subject.run, self.subject.request
+        if request.evaluation.split != "test":
+            return 0
+        if data.overlap_warning():
+            return count_repeats(self.examples, among=data.train)
+        if run is None or "source" in request.data.model_fields_set or not run.directory.evaluation.exists():
+            return 0
+        if "trained-on" not in EvaluationRecord.load(run.directory.evaluation)["warning_codes"]:
+            return 0
+        return count_repeats(self.examples, among=run_data(run.directory, "test", for_training=True)[0].train)
 
     @cached_property
     def identity(self) -> Identity:

@@ -15,7 +15,7 @@ from ironmargin.reporting.audit import Caution, Change, Check, Figure, Measureme
 from ironmargin.runs.results import wilson_interval
 
 # With these warnings, no figure of the audit stands for new data.
-_UNDERMINING = ("trained-on", "one-class", "batch-dependent")
+_UNDERMINING = ("one-class", "batch-dependent")
 POOR_EARLIER = "poor-earlier-model"  # any model would pass against one that was opened wrongly
 
 
@@ -131,6 +131,13 @@ def _check(
 
     verdict: Verdict = "cannot tell"
     leans_to_pass = figure.value <= threshold if measure == "drop" else figure.value >= threshold
+    # Examples that the model was trained on can flatter a figure by their share, and by no more.
+    room = threshold - figure.high if measure == "drop" else figure.low - threshold
+    among = Counter(sample.labels).most_common()[-1][1] if measure == "worst-class" else sample.count
+    if holds and room < sample.repeated / among:
+        doubts_pass = (
+            doubts_pass or f"The {sample.repeated:,} examples that occur in training could make the difference."
+        )
     if doubt := doubts_pass if leans_to_pass else doubts_fail:
         why, needed = doubt, None
     elif holds or breaks:

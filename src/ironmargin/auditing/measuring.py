@@ -26,14 +26,13 @@ from ironmargin.workflows.evaluate import evaluate_split
 
 @dataclass(frozen=True)
 class Bench:
-    """`arguments` are those of `ironmargin evaluate` that name the model and the data, and `main` its threat."""
+    """One model, ready to be measured. `command` is the audit's."""
 
     candidate: Candidate
     out: Path
     world: World
     surrogate: nn.Module | None
-    arguments: Sequence[str]
-    main: Sequence[str]
+    command: Sequence[str]
 
     def measure(self, agenda: Agenda) -> Iterator[Measurement]:
         clean = self._clean()
@@ -52,7 +51,7 @@ class Bench:
 
     def _evaluate(self, threat: Threat, out: Path, config: dict[str, Any], **options: Any) -> Evaluation:
         subject = self.candidate.subject
-        return evaluate_split(
+        result = evaluate_split(
             subject.model,
             subject.data,
             subject.split,
@@ -65,12 +64,14 @@ class Bench:
             about_model=subject.about,
             **options,
         )
+        result["command"] = list(self.command)
+        self.world.on_writer(lambda: result.save(Journal(out).result))
+        return result
 
     def _clean(self) -> Measurement:
         """A threat of size 0 attacks nothing, and still gets the evaluator's warnings about the model and the data."""
         folder = self.out / WORK / self.candidate.folder("clean")
-        options = {"arguments": self.arguments, "progress": False}
-        result = self._evaluate(Linf(0, bounds=None), folder, {"protocol": "pgd40"}, **options)
+        result = self._evaluate(Linf(0, bounds=None), folder, {"protocol": "pgd40"}, progress=False)
         return Measurement(
             kind="clean",
             key="clean",
@@ -84,9 +85,7 @@ class Bench:
     def _threat(self, trial: Trial, known: Sequence[Caution]) -> Measurement:
         threat, entry, sample, folder = trial.threat, trial.entry, self.candidate.sample, self.folder(trial)
         config = {"protocol": entry.protocol, "certify": trial.wants_proof, "certify_seconds": entry.proof_seconds}
-        named = [part for text in trial.texts for part in ("--threat", text)] or self.main
-        options = {"attacks": trial.attacks, "surrogate": self.surrogate, "arguments": [*self.arguments, *named]}
-        result = self._evaluate(threat, folder, config, **options)
+        result = self._evaluate(threat, folder, config, attacks=trial.attacks, surrogate=self.surrogate)
         cautions = [Caution(code=code, message=text) for code, text in result.diagnostics]
         proof = result.get("certification")
         return Measurement(

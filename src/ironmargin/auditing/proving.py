@@ -40,7 +40,7 @@ def with_proof_if_cheap(candidate: Candidate, trial: Trial) -> tuple[Trial, str 
     """The trial with a proof added, or else as it is, with the reason."""
     try:
         if proof_work(candidate, trial) > _MOST_WORK:
-            return trial, "This network is large enough to make one slow; `ironmargin certify` tries."
+            return trial, "On a network of this size it is slow, so it is tried only on request."
         if not _proves_any(candidate, trial, _TRIED):
             return trial, f"One was tried on the first {_TRIED} examples, and covered none of them."
     except InputError:

@@ -1,5 +1,6 @@
 """The table of commands, and the one place where errors become exit statuses."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
@@ -60,7 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show  # type: ignore[assignment]
-            app(args=arguments, prog_name="ironmargin")
+            typed = ["ironmargin", *(sys.argv[1:] if arguments is None else arguments)]  # for a result to record
+            app(args=arguments, prog_name="ironmargin", obj=typed)
     except (InputError, DivergenceError) as error:
         say(f"Error: {error}")
         return 2 if isinstance(error, InputError) else 1

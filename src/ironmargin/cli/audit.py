@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.text import Text
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from ironmargin.cli import options
 from ironmargin.cli.rows import print_paragraphs, sentence
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from ironmargin.reporting.audit import Audit
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "cannot tell": "bold yellow", None: "bold"}
+_LABELS = {"pass": "Pass", "fail": "Fail", "cannot tell": "Can't tell"}  # to fit the column
 
 
 def _share(text: str) -> Any:
@@ -28,6 +28,7 @@ def _share(text: str) -> Any:
 @takes_subject
 def audit(
     subject: SubjectOptions,
+    context: Context,
     plan: Annotated[
         Path | None,
         Argument(metavar="[PLAN.yaml]", help="The threats, the sample and the thresholds.", show_default=False),
@@ -71,22 +72,14 @@ def audit(
         except InputError as error:
             raise InputError(f"{flag}: {error}") from None
     settings = subject.settings({"evaluation.protocol": protocol})
+    if unused := [key for key in settings if key.startswith(("evaluation.radii", "evaluation.certify"))]:
+        raise InputError(f"An audit does not use {unused[0]}. Ask for other sizes and for proofs in a plan.")
     if (protocol := settings.get("evaluation.protocol")) is not None:
         check_choice("protocol", protocol, PROTOCOLS)
         given["protocol"] = protocol
 
     from ironmargin.auditing.auditor import Order, audit_saved
 
-    shared = replace(subject, threat=None).arguments()
-    own = {flag: text for flag, (_, text) in shares.items()} | {"--against": against, "--protocol": protocol}
-    own |= {"--surrogate": surrogate, "--norm": subject.norm, "--eps": subject.eps, "--split": subject.split}
-    own |= {"--limit": subject.limit, "--sample": subject.sample, "--seed": subject.seed}  # type: ignore[dict-item]
-    pairs = [
-        *own.items(),
-        *(("--threat", each) for each in subject.threat or ()),
-        *(("--attack", a) for a in attack or ()),
-    ]
-    typed = [str(part) for pair in pairs if pair[1] is not None for part in pair]
     order = Order(
         subject.target,
         settings,
@@ -96,9 +89,7 @@ def audit(
         attacks=attack or (),
         surrogate=surrogate,
         out=out,
-        arguments=shared,
-        main=[part for each in subject.threat or () for part in ("--threat", each)],
-        command=["ironmargin", "audit", subject.target, *([str(plan)] if plan else []), *shared, *typed],
+        command=context.obj or [],
     )
     if (outcome := audit_saved(order)) is None:
         return
@@ -122,5 +113,5 @@ def _print_audit(audit: "Audit") -> None:
 
 def _checks(audit: "Audit") -> Iterator[Text]:
     for check in audit.checks:
-        label = "Unsure" if check.verdict == "cannot tell" else check.verdict.capitalize()
-        yield sentence(label, _STYLES[check.verdict], f"{check.name[0].upper()}{check.name[1:]}. {check.reason}")
+        text = f"{check.name[0].upper()}{check.name[1:]}. {check.reason}"
+        yield sentence(_LABELS[check.verdict], _STYLES[check.verdict], text)

@@ -117,6 +117,7 @@ class Sample(BaseModel):
     notes: list[str]
     class_names: list[str]
     absent_classes: list[str]  # those that the split has, and the sample lacks
+    repeated: int = 0  # how many are known to occur in training
     indices: list[int]
     labels: list[int]
     sources: list[str]

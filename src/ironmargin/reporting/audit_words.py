@@ -37,7 +37,7 @@ def gloss(found: Measurement, kind: str) -> str:
         return f"That is enough to take {threat['eps']:g} values all {whole}, or more of them a shorter way."
     if threat["norm"] == "l2":
         each = percent(min(threat["eps"] / 10, 1))
-        return f"That is enough to take 100 values {each} of {whole}, or fewer of them further, or more less far."
+        return f"That is a shared budget: enough, for example, to move 100 values by {each} of {whole}."
     return ""
 
 
@@ -62,6 +62,12 @@ def gain(drop: Figure) -> tuple[str, str]:
     """A drop as a signed change in points, and its interval."""
     value, low, high = (points(-each, signed=True) for each in (drop.value, drop.high, drop.low))
     return value, f"{low} to {high}"
+
+
+def weakest(audit: Audit, found: Measurement) -> str:
+    """With its counts, since a class may have few examples in a sample."""
+    count = sum(audit.data.class_names[label] == found.worst_class for label in audit.data.labels)
+    return f"{found.worst_class}, with {round(found.worst_class_accuracy.value * count):,} right of {count:,}"
 
 
 def has_imbalance(audit: Audit) -> bool:
