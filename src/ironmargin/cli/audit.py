@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ironmargin.reporting.audit import Audit
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "cannot tell": "bold yellow", None: "bold"}
-_LABELS = {"pass": "Pass", "fail": "Fail", "cannot tell": "Can't tell"}  # to fit the column
+_LABELS = {"pass": "Pass", "fail": "Fail", "cannot tell": "Can't tell"}  # short enough for the column
 
 
 def _share(text: str) -> Any:
