@@ -11,6 +11,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import ironmargin as im
+from ironmargin.auditing.plan import CorruptionEntry, Plan, ThreatEntry
 from ironmargin.cli.app import main
 from ironmargin.data.corruptions import CORRUPTIONS
 from ironmargin.reporting.audit import Audit
@@ -112,3 +113,22 @@ def test_the_documented_ci_job_passes_a_model_and_fails_its_regression(cli, tmp_
     shutil.rmtree("runs"), shutil.rmtree("audit")
     assert cli(*train, "--objective", "standard").code == 0 and cli(*audit).code == 3
     assert "drop" in [check.measure for check in Audit.load("audit").checks if check.verdict == "fail"]
+
+
+def test_the_documented_plan_is_valid(tmp_path):
+    (tmp_path / "plan.yaml").write_text(re.search(r"```yaml\n(# photos.*?)```", DOCS, re.S)[1], encoding="utf-8")
+    plan = Plan.read(tmp_path / "plan.yaml")
+    assert [entry.threat for entry in plan.threats] == [("linf:2/255",), ("l2:0.25", "patch:3"), ("spatial:10,2",)]
+    assert [(entry.severity, entry.min_accuracy) for entry in plan.corruptions] == [
+        ((1, 2, 3, 4, 5), None),
+        ((1, 2), 0.7),
+    ]
+    assert all(f"`{key}`" in DOCS for section in (Plan, ThreatEntry, CorruptionEntry) for key in section.model_fields)
+
+
+def test_a_plan_fixes_the_rules_of_a_table(cli, here):
+    Path("plan.yaml").write_text(f"{QUICK_PLAN}\n  columns: {{<b>a: 0.5}}\n  goal: yes<i>")
+    options = ["--data", "points.csv", "--label", "label", "--eps", 0.01, "--min-robust", "80%", "--out", "out"]
+    assert cli("audit", "models.py:good", "plan.yaml", *options).code == 0
+    _, attacked = Audit.load("out").measurements
+    assert attacked.right == "1" * 75 + "0" * 25 + "1" * 100  # the rows within 0.5 below the boundary

@@ -168,6 +168,7 @@ def test_the_command_line_overrules_a_plan_and_says_so(audit):
         ("corruptions: [blurr]", (), "Did you mean 'blur'"),
         ("corruptions:\n- {corruption: blur, severity: 6}", (), "severity cannot be 6"),
         ("clean: {max_drop: 1%}", (), "--against"),
+        ("sample: 1.000", (), "sample cannot be 1.0"),
         ("- linf:1", (), "is not a plan"),
         ("threats: [main]", ("--max-drop", "1"), "--max-drop: '1' is not a share"),
         ("threats: [trap.py:Mine]", (), "a plan never makes us load"),
@@ -198,3 +199,9 @@ def test_examples_from_training_undermine_only_a_pass_that_they_could_explain(cl
     assert cli("audit", "run", "plan.yaml", "--min-clean", "50%", "--out", "out").code == 0
     assert cli("audit", "run", "plan.yaml", "--min-clean", "80%", "--out", "out").code == 3
     assert "The 20 examples that occur in training" in Audit.load("out").checks[0].reason
+
+
+def test_an_audit_that_was_stored_in_format_1_is_still_compared(audit):
+    stored = Path(__file__).parents[1] / "fixtures" / "audit-v1.json"
+    assert audit("worse", "--against", stored, "--max-drop", "50%").code == 0
+    assert Audit.load("out").measurements[1].change.newly_wrong == [2]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ironmargin.attacks.own import Attack
-from ironmargin.auditing.plan import MAIN, CorruptionEntry, Plan, ThreatEntry, Thresholds
+from ironmargin.auditing.plan import MAIN, TABLE_RULES, CorruptionEntry, Plan, ThreatEntry, Thresholds
 from ironmargin.data.corruptions import CORRUPTIONS, check_images
 from ironmargin.errors import InputError, check_choice
 from ironmargin.evaluation import EvaluationConfig
@@ -21,7 +21,7 @@ NAMES_A_THREAT = ("threat.norm", "threat.eps", "threat.spec")
 
 # What is usual on CIFAR-10, scaled to other images: ℓ₂ 0.5 beside ℓ∞ 8/255, a patch of 5 and a shift of 3 pixels in 32.
 _L2_SHARE, _PATCH_SHARE, _SHIFT_SHARE, _DEGREES = 0.5 / (8 / 255 * math.sqrt(3072)), 5 / 32, 3 / 32, 30
-_MULTIPLES = (0.5, 2)  # of the radius, where there are no images
+_MULTIPLES = {0.5: ", half as large", 2: ", twice as large"}  # of the radius, where there are no images
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Trial:
     threat: Threat
     entry: ThreatEntry
     attacks: Sequence[Attack] = ()
+    remark: str = ""  # follows its title
 
     @property
     def key(self) -> str:
@@ -119,23 +120,24 @@ def make_agenda(
 
 
 def _trial(subject: Subject, entry: ThreatEntry, settings: Mapping[str, Any]) -> Trial:
-    if entry.threat == (MAIN,):
-        return Trial(subject.threat, entry)
-    # As if --threat had named it, so that it gets the data's bounds and a table's rules.
-    others = {key: value for key, value in settings.items() if key not in NAMES_A_THREAT}
-    request = parse_request(others | {"threat.spec": list(entry.threat)})
-    return Trial(replace(subject, request=request).threat, entry)
+    """As if the command line had named it, so that it gets the data's bounds and a table's rules."""
+    rules = {f"threat.{key}": value for key, value in entry.model_dump(include=TABLE_RULES, exclude_none=True).items()}
+    if entry.threat != (MAIN,):
+        settings = {key: value for key, value in settings.items() if key not in NAMES_A_THREAT}
+        rules["threat.spec"] = list(entry.threat)
+    return Trial(replace(subject, request=parse_request({**settings, **rules})).threat, entry)
 
 
 def _bind_main(agenda: Agenda, subject: Subject, given: Mapping[str, Any], attacks: Sequence[Attack]) -> None:
     """The command line's options are for the main threat, which joins a plan that lacks it."""
-    threats, main = [trial.threat.to_dict() for trial in agenda.trials], subject.threat
-    if main.to_dict() not in threats:
-        threats.insert(0, main.to_dict())
-        agenda.trials.insert(0, Trial(main, ThreatEntry(threat=(MAIN,))))
+    main, trials = subject.threat, agenda.trials
+    named = [at for at, trial in enumerate(trials) if trial.entry.threat == (MAIN,)]
+    alike = [at for at, trial in enumerate(trials) if trial.threat.to_dict() == main.to_dict()]
+    if not (named or alike):
+        trials.insert(0, Trial(main, ThreatEntry(threat=(MAIN,))))
         agenda.changes.append(f"{main} was added")
-    trial = agenda.trials[at := threats.index(main.to_dict())]
-    agenda.trials[at] = replace(trial, entry=_overruled(trial.entry, given, str(main), agenda), attacks=attacks)
+    trial = trials[at := next(iter(named + alike), 0)]
+    trials[at] = replace(trial, entry=_overruled(trial.entry, given, str(trial.threat), agenda), attacks=attacks)
 
 
 def _overruled(section: Any, given: Mapping[str, Any], name: str, agenda: Agenda) -> Any:
@@ -147,13 +149,13 @@ def _overruled(section: Any, given: Mapping[str, Any], name: str, agenda: Agenda
 
 
 def _other_sizes(main: Trial) -> Iterator[Trial]:
-    for multiple in _MULTIPLES if main.threat.eps else ():
+    for multiple, remark in _MULTIPLES.items() if main.threat.eps else ():
         threat = main.threat.with_eps(multiple * main.threat.eps)
         try:
             threat.check_radius()
         except InputError:  # it covers the whole input range
             continue
-        yield Trial(threat, ThreatEntry(threat=(MAIN,)))
+        yield Trial(threat, ThreatEntry(threat=(MAIN,)), remark=remark)
 
 
 def _add_corruptions(agenda: Agenda, entry: CorruptionEntry, subject: Subject) -> None:

@@ -147,7 +147,7 @@ def _check(
         why = _what_would_settle(needed, "pass" if leans_to_pass else "fail", sample)
     return Check(
         name=noun if found.kind == "clean" else f"{noun} under {found.name}",
-        measurement=found.name,
+        measurement=found.key,
         measure=measure,
         threshold=threshold,
         figure=figure,

@@ -92,7 +92,7 @@ class Bench:
             kind="threat",
             key=trial.key,
             name=str(threat),
-            title=title_of(threat.name, sample.kind),
+            title=title_of(threat.name, sample.kind) + trial.remark,
             description=f"An attacker who knows the model may {threat.describe(kind=sample.kind)}.",
             proved=proof and checks.share(proof["proved"], sample.count),
             warnings=[caution for caution in cautions if caution not in known],

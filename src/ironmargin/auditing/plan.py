@@ -1,6 +1,7 @@
 """What an audit is to test, and what must hold. docs/audit.md describes each key."""
 
 import math
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -14,6 +15,7 @@ from ironmargin.runtime.user_code import names_code
 from ironmargin.settings import Settings, validated
 
 MAIN = "main"  # in a plan, the threat of the run or of the command line
+TABLE_RULES = {"columns", "categories", "goal"}  # the threat's own settings check these
 
 
 def parse_share(text: Any) -> float:
@@ -51,6 +53,9 @@ class ThreatEntry(Thresholds):
     """Several texts in `threat` make a union."""
 
     threat: tuple[str, ...] = Field(min_length=1)
+    columns: Any = None
+    categories: Any = None
+    goal: Any = None
     protocol: str = "fast"
     min_proved: Share = None
     prove: bool = False
@@ -96,10 +101,13 @@ class Plan(_Section):
     threats: tuple[ThreatEntry, ...] = (ThreatEntry(threat=(MAIN,)),)
     corruptions: tuple[CorruptionEntry, ...] = ()
 
-    @field_validator("sample", mode="before")
+    @field_validator("sample", "seed", mode="before")
     @classmethod
-    def _all_is_any_number(cls, value: Any) -> Any:
-        return 2**62 if value == "all" else value
+    def _as_whole_number(cls, value: Any, field: ValidationInfo) -> Any:
+        """They are strict, or the thousand that some write as 1.000 would be one."""
+        if (field.field_name, value) == ("sample", "all"):
+            return sys.maxsize
+        return int(value) if isinstance(value, str) and value.isdecimal() else value
 
     @field_validator("threats", "corruptions", mode="before")
     @classmethod

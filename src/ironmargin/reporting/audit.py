@@ -74,7 +74,7 @@ class Measurement(BaseModel):
 
 
 class Check(BaseModel):
-    """One threshold on the measurement of that name. For "drop" it is a maximum, and otherwise a minimum."""
+    """One threshold on the measurement with that key. For "drop" it is a maximum, and otherwise a minimum."""
 
     name: str
     measurement: str

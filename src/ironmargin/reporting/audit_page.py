@@ -28,7 +28,7 @@ def audit_page(audit: Audit, folder: Path) -> str:
         noun={"image": "image", "table": "row"}.get(data.kind, "example"),
         clean=audit.measurements[0],
         threats=threats,
-        by_name={each.name: each for each in audit.measurements},
+        by_key={each.key: each for each in audit.measurements},
         examples={each.key: _examples(each, folder) for each in threats},
         names=dict(zip(data.indices, data.sources, strict=True)),
         pictures={name: Image.fromarray(image.movedim(0, -1).squeeze(-1).numpy()) for name, image in saved.items()},

@@ -21,13 +21,18 @@ _TITLES = {
 
 def title_of(threat: str, kind: str) -> str:
     """A heading for the threat of that name, on data of that kind."""
-    other = "Small changes to the {part}s" if kind == "table" or threat[1:2].isdigit() else "A threat of your own"
-    return _TITLES.get(threat, other).format(part={"image": "pixel", "table": "column"}.get(kind, "value"))
+    if threat not in _TITLES and not threat[1:2].isdigit():
+        return "A threat of your own"
+    if kind == "table" and threat != "union":
+        return "Small changes to a row"
+    return _TITLES.get(threat, "Small changes to the {part}s").format(part="pixel" if kind == "image" else "value")
 
 
 def gloss(found: Measurement, kind: str) -> str:
-    """What a radius means on an image, for those whom a norm tells nothing."""
+    """What a radius means, for those whom a norm tells nothing."""
     threat = found.threat or {}
+    if "standard deviation" in found.description:
+        return "A standard deviation is roughly how far a column's values usually lie from their average."
     if kind != "image" or threat.get("scale") is not None or "code" in threat:
         return ""
     whole = "the way from black to white"

@@ -12,7 +12,9 @@ MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000  # counting each use of an alias, through which a small file can stand for a huge one
 
 # Settings that hold a user's names. In those, no, 010 and 1.10 are text, where YAML has False, 8 and 1.1.
-_NAMES = frozenset(("data", "source", "label", "label_file", "classes", "drop", "immutable", "kinds", "baseline"))
+_NAMES = frozenset(
+    ("data", "source", "label", "label_file", "classes", "drop", "immutable", "kinds", "goal", "baseline")
+)
 _TEXT, _NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
 
 
