@@ -94,6 +94,17 @@ def test_a_dry_run_refuses_an_evaluation_that_the_run_would(cli):
     assert printed.code == 2 and "autoattack" in printed.err.lower()
 
 
+def test_a_dry_run_without_timing_needs_no_attack_and_no_gpu(cli, monkeypatch):
+    arguments = ["train", "--data", "digits", "--model", "mlp", "--device", "cuda:7", "--no-timing"]
+    monkeypatch.setattr("ironmargin.objectives.base.maximise", None)
+    printed = cli(*arguments, "--dry-run")
+    assert (
+        "device: cuda:7" in printed.out and "# Time    not measured" in printed.out and "# Memory  about" in printed.out
+    )
+    assert json.loads(cli(*arguments, "--dry-run", "--json").out)["seconds"] is None
+    assert "Add --dry-run" in cli(*arguments).err
+
+
 def test_the_estimate_counts_what_a_step_holds(cli):
     arguments = ["train", "--data", "digits", "--model", "mlp", "--epochs", "3", "--batch-size", "100", "--dry-run"]
     arguments += ["--set", "training.optimizer=sgd", "--set", "objective.attack_steps=1", "--json"]

@@ -13,6 +13,16 @@ def _size(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{max(1, count / 1e6):.0f} MB"
 
 
+def _time(estimate: Estimate) -> list[str]:
+    if estimate.seconds is None:
+        return [f"Time    not measured. The run has {estimate.steps:,} steps."]
+    return [
+        f"Time    about {duration(estimate.seconds)} for {estimate.steps:,} steps in one process, from a step on "
+        f"{estimate.timed_examples} examples that took {estimate.timed_seconds:.3g} s.",
+        "        Scoring the held-out examples and the final evaluation come on top.",
+    ]
+
+
 def print_dry_run(estimate: Estimate, as_json: bool) -> None:
     if as_json:
         print(json.dumps(asdict(estimate)))
@@ -22,9 +32,7 @@ def print_dry_run(estimate: Estimate, as_json: bool) -> None:
         *estimate.notes,
         f"Device  {estimate.hardware}",
         f"Model   {estimate.config['model']['spec']}, {estimate.parameters:,} parameters",
-        f"Time    about {duration(estimate.seconds)} for {estimate.steps:,} steps in one process, from a step on "
-        f"{estimate.timed_examples} examples that took {estimate.timed_seconds:.3g} s.",
-        "        Scoring the held-out examples and the final evaluation come on top.",
+        *_time(estimate),
         f"Memory  about {_size(state + activations)}: {_size(state)} for the weights and the optimiser, and "
         f"{_size(activations)} for {estimate.micro_batch_size:,} examples in a pass.",
         "        The data and PyTorch itself come on top. training.micro_batch_size sets the size of a pass.",

@@ -26,6 +26,9 @@ Resume = Annotated[
 DryRun = Annotated[
     bool, Option("--dry-run", help="Print the full configuration, and estimate time and memory. Nothing is written.")
 ]
+NoTiming = Annotated[
+    bool, Option("--no-timing", help="With --dry-run: time no step, and use no GPU. This suits a login node.")
+]
 
 # The setting behind each flag.
 FLAG_KEYS = {
@@ -93,6 +96,7 @@ def train(
     out: options.Out = None,
     resume: Resume = None,
     dry_run: DryRun = False,
+    no_timing: NoTiming = False,
     as_json: options.Json = False,
 ) -> None:
     """Train a robust classifier, and measure it on the test set."""
@@ -101,6 +105,8 @@ def train(
         objective = None  # a name is among the settings, where --set may have changed it
     if resume and out and resume.resolve() != out.resolve():
         raise InputError("A run continues in its own folder. Give --resume or --out, not both.")
+    if no_timing and not dry_run:
+        raise InputError("--no-timing belongs to a dry run. Add --dry-run, or leave it out to train.")
     if not resume:
         from ironmargin.config.settings import parse_config
 
@@ -109,7 +115,7 @@ def train(
         from ironmargin.cli.dry_run import print_dry_run
         from ironmargin.workflows.dry_run import dry_run as estimate
 
-        print_dry_run(estimate(settings, resume, objective, threat or ()), as_json)
+        print_dry_run(estimate(settings, resume, objective, threat or (), timing=not no_timing), as_json)
         return
 
     from ironmargin.cli.evaluate import print_evaluation

@@ -30,24 +30,33 @@ _LARGEST_TRIAL_BYTES = 2**30
 
 @dataclass(frozen=True)
 class Estimate:
-    """The resolved configuration, and the cost of its training steps in one process, without any evaluation."""
+    """The resolved configuration, and the cost of its training steps in one process, without any evaluation.
+
+    The times are None if no step was timed.
+    """
 
     config: dict[str, Any]
     notes: list[str]
     hardware: str
     parameters: int
     steps: int
-    seconds: float
+    seconds: float | None
     timed_examples: int
-    timed_seconds: float
+    timed_seconds: float | None
     micro_batch_size: int
     state_bytes: int
     activation_bytes: int
 
 
 def dry_run(
-    settings: Mapping[str, Any], resume: Path | None = None, objective: str | None = None, threat: Sequence[str] = ()
+    settings: Mapping[str, Any],
+    resume: Path | None = None,
+    objective: str | None = None,
+    threat: Sequence[str] = (),
+    *,
+    timing: bool = True,
 ) -> Estimate:
+    """Without `timing` it runs no attack and stays on the CPU, so it needs none of the run's hardware."""
     settings, loaded, named = with_code(settings, objective, threat)
     if resume is not None and RunDirectory.holds_run(resume):
         config = resumed_config(RunDirectory.open(resume), settings)[0]
@@ -55,7 +64,8 @@ def dry_run(
         config = parse_config(settings)
     else:
         raise InputError("Say what to train on: --data digits, another name, or a path.")
-    plan, world = make_plan(config, objective=loaded, threat=named), World(device=resolve_device(config.device))
+    plan = make_plan(config, objective=loaded, threat=named)
+    world = World(device=resolve_device(config.device if timing else "cpu"))
     if config.evaluation.split != "none":
         check_protocol(config.evaluation, plan.threat, plan.data)
     training = plan.config.training
@@ -66,14 +76,11 @@ def dry_run(
             steps = stepper.schedule.total_steps
             micro_batch = math.ceil(training.batch_size / stepper.placed.micro_batches)
             fixed, each = _activation_bytes(plan, stepper, world)
+            state = _state_bytes(plan, stepper)
         del stepper  # it holds a copy of the weights
-        largest = min(micro_batch, _LARGEST_TRIAL_BYTES // each)
-        size = _SMALLEST_BATCH
-        seconds, state = _time_a_step(plan, world, size)
-        # Small batches waste most of a device, so the batch grows for as long as that stays quick.
-        while (larger := min(largest, 8 * size, int(size * _TARGET_SECONDS / seconds))) >= 1.5 * size:
-            size = larger
-            seconds, state = _time_a_step(plan, world, size)
+        size, seconds = (
+            _time_steps(plan, world, min(micro_batch, _LARGEST_TRIAL_BYTES // each)) if timing else (0, None)
+        )
 
     return Estimate(
         config=plan.config.to_dict(),
@@ -81,7 +88,7 @@ def dry_run(
         hardware=describe_hardware(world.device),
         parameters=sum(parameter.numel() for parameter in plan.model.parameters()),
         steps=steps,
-        seconds=seconds / size * training.batch_size * steps,
+        seconds=None if seconds is None else seconds / size * training.batch_size * steps,
         timed_examples=size,
         timed_seconds=seconds,
         micro_batch_size=micro_batch,
@@ -97,8 +104,16 @@ def with_batch(plan: Plan, size: int) -> Plan:
     return replace(plan, config=plan.config.model_copy(update={"training": training}), extra=None)
 
 
-def _time_a_step(plan: Plan, world: World, size: int) -> tuple[float, int]:
-    """Seconds for one step, and the bytes of the weights, their gradients, their average and the optimiser's state."""
+def _time_steps(plan: Plan, world: World, largest: int) -> tuple[int, float]:
+    """A batch size and its step's seconds. Small batches waste most of a device, so it grows while that stays quick."""
+    size = _SMALLEST_BATCH
+    seconds = _time_a_step(plan, world, size)
+    while (larger := min(largest, 8 * size, int(size * _TARGET_SECONDS / seconds))) >= 1.5 * size:
+        size, seconds = larger, _time_a_step(plan, world, larger)
+    return size, seconds
+
+
+def _time_a_step(plan: Plan, world: World, size: int) -> float:
     times: list[float] = []
     with with_batch(plan, size).ready(world) as (stepper, batches):
         # The first step also pays for choosing kernels, which matters only if steps are short.
@@ -106,9 +121,17 @@ def _time_a_step(plan: Plan, world: World, size: int) -> tuple[float, int]:
             began = time.perf_counter()
             stepper(0, batches.at(len(times)), plan.objective).tolist()  # reading the figures waits for the device
             times.append(time.perf_counter() - began)
-        gradients = learned_tensors(plan.model, statistics=False)
-        groups = plan.model.state_dict(), gradients, stepper.average.state_dict(), stepper.optimizers.state_dict()
-        return min(times), sum(tensor.nbytes for group in groups for tensor in group.values())
+    return min(times)
+
+
+def _state_bytes(plan: Plan, stepper: Stepper) -> int:
+    """The weights, their gradients, their average and the optimiser's state."""
+    gradients = learned_tensors(plan.model, statistics=False)
+    groups = plan.model.state_dict(), gradients, stepper.average.state_dict()
+    config = plan.config.training
+    moments = {"adamw": 2, "muon": 1}.get(config.optimizer or "", int(config.momentum > 0))
+    optimiser = moments * sum(parameter.nbytes for parameter in stepper.optimizers.parameters)
+    return optimiser + sum(tensor.nbytes for group in groups for tensor in group.values())
 
 
 def _activation_bytes(plan: Plan, stepper: Stepper, world: World) -> tuple[int, int]:
