@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ironmargin.attacks.survey import LINEAR_MAPS, Layer, Norm, Survey, is_at_an_end, linear_arguments
 
 FLATTENERS = (Tensor.flatten, torch.flatten, Tensor.view, Tensor.reshape, Tensor.mean, functional.adaptive_avg_pool2d)
+REWRITTEN = {*LINEAR_MAPS, *FLATTENERS, functional.batch_norm}
 UNFORESEEN = "The model did not run as it did when it was surveyed."
 
 
@@ -20,6 +21,8 @@ def _pair(value: int | Sequence[int]) -> tuple[int, int]:
 
 
 def _channels_last(x: Tensor) -> Tensor:
+    if x.stride(1) == 1 and x.is_contiguous(memory_format=torch.channels_last):
+        return x
     # Unlike contiguous(memory_format=...), this also marks a one-channel image as channels-last.
     batch, channels, height, width = x.shape
     return x.permute(0, 2, 3, 1).flatten().view(batch, height, width, channels).permute(0, 3, 1, 2)
@@ -141,7 +144,7 @@ class QuickLayers(Flattening):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() and not self.compiles:
+        if func not in REWRITTEN or (torch.compiler.is_compiling() and not self.compiles):
             return func(*args, **kwargs)
         if func in LINEAR_MAPS:
             x, weight, *others = linear_arguments(*args, **kwargs)

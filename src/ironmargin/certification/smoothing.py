@@ -7,8 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
 import torch
-from scipy.special import betaincinv, betaln, log_ndtr, ndtr, ndtri
-from scipy.stats import binomtest
+from scipy.special import bdtr, betaincinv, betaln, log_ndtr, ndtr, ndtri
 from torch import Tensor
 
 from ironmargin.attacks.probe import check_labels, is_one_probability
@@ -106,7 +105,8 @@ class Smoothed:
 
     def _winner(self, votes: Tensor) -> int:
         first, second = votes.topk(2).values.tolist()
-        return int(votes.argmax()) if first and binomtest(first, first + second).pvalue <= self.alpha else ABSTAIN
+        p_value = min(1, 2 * bdtr(second, first + second, 0.5))  # of a two-sided binomial test
+        return int(votes.argmax()) if first and p_value <= self.alpha else ABSTAIN
 
     def _test(
         self, forward: Classifier, example: Tensor, label: int, eps: float, most: int, generator: torch.Generator
