@@ -192,3 +192,18 @@ def test_classes_vouches_for_a_name_that_looks_like_a_split(tmp_path):
     write_folder(tmp_path, X, Y, ["control", "sham", "test"])
     assert "--classes" in refusal(tmp_path)
     assert load(tmp_path, classes="control,sham,test").class_names == ["control", "sham", "test"]
+
+
+def test_a_column_of_0_and_1_for_each_class(tmp_path):
+    rows = [
+        f"{index}.png, " + ", ".join(str(int(name == each)) for each in CLASSES) for index, name in enumerate(NAMES)
+    ]
+    for split in ("train", "test"):
+        images(tmp_path, split + "/{index}.png")
+        file = put(tmp_path / split / "_classes.csv", "\n".join(["filename, ant, bee, cow", *rows]))
+    data = load(tmp_path)
+    assert_labelled(data, data.train)
+    assert_labelled(data, data.test)
+    put(file, file.read_text().replace("0.png, 1, 0", "0.png, 1, 1"))
+    assert "row 2, marks 2 classes" in refusal(tmp_path)
+    assert load(tmp_path, label="bee").class_names == ["0", "1"]

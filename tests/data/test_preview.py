@@ -52,3 +52,16 @@ def test_a_table_shows_the_radius_in_each_columns_units(cli, tmp_path):
 def test_a_mistake_gets_one_message(arguments, cause, cli):
     result = cli("preview", *arguments)
     assert result.code == 2 and cause in result.err
+
+
+def test_rows_meet_only_in_a_row_that_could_exist(cli, tmp_path):
+    put(tmp_path / "train.csv", "count,home,label\n" + "0,own,x\n1,own,y\n0,rent,z\n1,boat,z\n")
+    put(tmp_path / "test.csv", "count,home,label\n0,own,x\n")
+    options = ["--data", tmp_path, "--set", "data.kinds=count=whole", "--radii", "1.5,2"]
+    result = cli("preview", *options)
+    assert "whole numbers, 0 to 1" in result.err and "3 categories" in result.err
+    assert (cells(result.out, "count"), cells(result.out, "home")) == (["±0.75*", "±1"], ["fixed", "fixed"])
+    assert cells(result.out, "Meets another class") == ["0.0%", "50.0%"]
+    assert cells(cli("preview", *options, "--plain-ball").out, "Meets another class") == ["50.0%", "50.0%"]
+    result = cli("preview", *options, "--categories", 1, "--column", "count=3,up")
+    assert (cells(result.out, "count"), cells(result.out, "Meets another class")) == (["+3", "+3"], ["100.0%"] * 2)

@@ -11,6 +11,7 @@ from ironmargin.cli import options
 from ironmargin.cli.rows import (
     LABEL_WIDTH,
     bar,
+    column_rows,
     duration,
     print_paragraphs,
     proof_rows,
@@ -60,17 +61,18 @@ def evaluate(
     if as_json:
         print(json.dumps(result))
         return
-    print_evaluation(result)
+    print_evaluation(result, with_columns=True)
     if folder:
         show(f"The verdicts, the adversarial inputs and report.html are in {printable(folder)}")
 
 
-def print_evaluation(result: EvaluationRecord) -> None:
+def print_evaluation(result: EvaluationRecord, *, with_columns: bool = False) -> None:
     """Show an evaluation on stdout: what was measured, the figures, and the reasons to doubt them."""
     protocol = row("Protocol", f"{result['protocol']}, seed {result['seed']}, {duration(result['seconds'])}")
     proof = proof_rows(result["certification"]) if "certification" in result else []
     setting = [*setting_rows(result), protocol]
-    print_paragraphs(_doubt(result), setting, _figures(result), proof, _curve(result), remarks(result))
+    columns = column_rows(result) if with_columns else []
+    print_paragraphs(_doubt(result), columns, setting, _figures(result), proof, _curve(result), remarks(result))
 
 
 def _doubt(result: EvaluationRecord) -> Iterator[Text]:
@@ -80,14 +82,19 @@ def _doubt(result: EvaluationRecord) -> Iterator[Text]:
 
 
 def _figures(result: EvaluationRecord) -> Iterator[Text]:
-    clean, robust, (low, high) = result["clean_accuracy"], result["robust_accuracy"], result["robust_interval"]
-    yield row("Clean", f"{clean:7.2%}  ", bar(clean))
+    clean, robust, classes = result.clean_accuracy, result.robust_accuracy, result["classes"]
+    headline_clean, headline, (low, high) = result.headline
     remark = "may be far too high" if result.may_be_too_high else f"95% interval {low:.1%} to {high:.1%}"
-    yield row("Robust", (f"{robust:7.2%}  ", "bold"), bar(robust), f"  {remark}")
-    balanced, baseline, classes = result["balanced_robust_accuracy"], result["majority_baseline"], result["classes"]
     if result.is_imbalanced:
-        yield row("Balanced", f"{balanced:7.2%}  ", bar(balanced), "  robust, with each class counted equally")
+        baseline = result["majority_baseline"]
+        yield row("Balanced", (f"{headline:7.2%}  ", "bold"), bar(headline), f"  robust, {remark}")
+        yield row("", f"{headline_clean:7.2%}  ", bar(headline_clean), "  clean; both count each class equally")
+        yield row("Clean", f"{clean:7.2%}  ", bar(clean))
+        yield row("Robust", f"{robust:7.2%}  ", bar(robust), "  with each example counted equally")
         yield row("Baseline", f"{baseline:7.2%}  ", bar(baseline), "  always answering the largest class")
+    else:
+        yield row("Clean", f"{clean:7.2%}  ", bar(clean))
+        yield row("Robust", (f"{robust:7.2%}  ", "bold"), bar(robust), f"  {remark}")
     if len(classes) > 1 and robust:
         worst = min(classes, key=lambda entry: entry["robust_accuracy"])
         share = worst["robust_accuracy"]

@@ -32,7 +32,7 @@ def export(
 
     settings = file_settings(assignments or [])
     exported = export_run(run, format=format, out=out, model=model, check_on=check_on or (), settings=settings)
-    check = exported.description["check"]
+    check, preprocessing = exported.description["check"], exported.description["preprocessing"]
     file, beside = printable(exported.path), printable(exported.description_path)
     print(f"Wrote {file}. Its class names, preprocessing and threat are in {beside}.")
     print(
@@ -40,6 +40,10 @@ def export(
         f"{check['same_predictions']} of {2 * check['examples']} predictions are the same, "
         f"and the logits differ by at most {check['largest_difference']:.1e}."
     )
+    if "columns" in exported.description:
+        print("It takes one input for each column, by name: strings for categories, and float32 for numbers.")
+    elif (features := exported.description.get("features")) and features != preprocessing["columns"]:
+        print("This format cannot hold text, so it takes the encoded `features` listed there. ONNX takes the columns.")
     if arguments := exported.description.get("robustbench"):
         written = {**arguments, "activation_fn": f"nn.{arguments['activation_fn']}"}
         call = ", ".join(f"{name}={value}" for name, value in written.items())

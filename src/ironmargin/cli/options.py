@@ -31,6 +31,9 @@ Header = Annotated[
     Option("--header/--no-header", help="Without a header, columns are numbers, from 1.", show_default=False),
 ]
 Drop = Annotated[list[str] | None, _option("--drop", "COLUMN", "A column to leave out, such as an ID. Repeatable.")]
+Kind = Annotated[
+    list[str] | None, _option("--kind", "COLUMN=KIND", "Read a column as number, whole or category. Repeatable.")
+]
 Immutable = Annotated[
     list[str] | None, _option("--immutable", "COLUMN", "A column that the attacker cannot change. Repeatable.")
 ]
@@ -66,7 +69,8 @@ Seed = Annotated[int | None, _option("--seed", "N", "The seed of everything rand
 Device = Annotated[str | None, _option("--device", "NAME", "auto (the default), cpu, cuda or cuda:N.")]
 Set = Annotated[list[str] | None, _option("--set", "KEY=VALUE", "Any setting, such as objective.nu=0.5. Repeatable.")]
 SetForFiles = Annotated[
-    list[str] | None, _option("--set", "KEY=VALUE", "How the files are written: data.decimal or data.layout.")
+    list[str] | None,
+    _option("--set", "KEY=VALUE", "How the files are written: data.decimal, data.fill_missing or data.layout."),
 ]
 Out = Annotated[Path | None, _option("--out", "DIR", "The folder to write.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]

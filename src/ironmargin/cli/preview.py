@@ -15,8 +15,6 @@ from ironmargin.settings import format_radius, parse_number
 if TYPE_CHECKING:
     from ironmargin.workflows.preview import Preview
 
-_COLUMNS_SHOWN = 40
-
 
 def preview(
     recipe: options.Recipe = None,
@@ -25,6 +23,9 @@ def preview(
     radii: Annotated[
         str | None, Option("--radii", "--eps", metavar="R,R,…", help="The radii to show, such as 2/255,8/255.")
     ] = None,
+    column: options.Column = None,
+    categories: options.Categories = None,
+    plain_ball: options.PlainBall = None,
     examples: Annotated[int, Option(metavar="N", min=1, max=50, help="Images to draw.")] = 6,
     image_size: options.ImageSize = None,
     label: options.Label = None,
@@ -49,27 +50,33 @@ def preview(
     config = parse_config(settings)
     chosen = None if radii is None else [parse_number(radius) for radius in radii.split(",")]
     _print(
-        look(config.data, norm=config.threat.norm or "linf", radii=chosen, examples=examples, seed=config.seed, out=out)
+        look(
+            config.data,
+            norm=config.threat.norm or "linf",
+            radii=chosen,
+            examples=examples,
+            seed=config.seed,
+            rules=config.threat,
+            out=out,
+        )
     )
 
 
 def _print(result: "Preview") -> None:
-    rows = [("Radius", [format_radius(threat.eps) for threat in result.threats])]
+    rows = [("Radius", [format_radius(radius) for radius in result.radii])]
     rows.append(("Meets another class", [f"{share:.1%}" for share in result.overlaps]))
-    for name, deviation in list(result.deviations.items())[:_COLUMNS_SHOWN]:
-        reach = [f"±{threat.eps * deviation:.3g}" if deviation else "fixed" for threat in result.threats]
-        rows.append((printable(name), reach))
+    rows += [(printable(name), reach) for name, reach in result.columns.items()]
     width = max(len(name) for name, _ in rows)
     for name, cells in rows:
         print(name.ljust(width) + "".join(f" {cell:>10}" for cell in cells))
-    if len(result.deviations) > _COLUMNS_SHOWN:
-        print(f"… and {len(result.deviations) - _COLUMNS_SHOWN:,} more columns")
+    if any(cell.endswith("*") for reach in result.columns.values() for cell in reach):
+        print("* Too little to move a whole number. Give the column its own budget with --column NAME=1.")
 
     print(f"\n{result.probes:,} examples were each compared with {result.neighbours:,}.", end=" ")
     if math.isfinite(result.median_distance):
         print(f"The median distance to another class is {result.median_distance:.3g} in {result.threats[0].name}.")
     else:
-        print("Most differ from every example of another class in an immutable column.")
+        print("Most differ from every example of another class in a column that cannot change.")
     print("Where the balls around two classes' examples meet, no model can be robust on both.")
     if result.picture:
         print(f"The picture is in {printable(result.picture)}")

@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from ironmargin.formatting import counted
 from ironmargin.runs.results import Result
 from ironmargin.runtime.console import printable
 
@@ -54,7 +55,7 @@ def setting_rows(result: Result) -> Iterator[Text]:
     if data["kind"] == "image":
         form += " in [0, 1], " + ("resized" if data["preprocessing"]["resize"] else "not resized")
     elif data["kind"] == "table":
-        form += " columns"
+        form = counted(len(data["preprocessing"]["columns"]), "column")
     is_scaled = "code" not in result["threat"] and result["threat"]["scale"] is not None
     if "table" in result["threat"]:
         from ironmargin.threats import threat_from_dict
@@ -65,6 +66,14 @@ def setting_rows(result: Result) -> Iterator[Text]:
         unit += f"; immutable: {', '.join(immutable)}"
     yield row("Examples", f"{taken} {data['split']} examples of {data['name']} ({form})")
     yield row("Threat", result["threat_name"] + unit)
+
+
+def column_rows(result: Result) -> Iterator[Text]:
+    if columns := result["data"].get("columns"):
+        from ironmargin.data.tables.wording import column_lines
+
+        header, *lines = map(printable, column_lines(columns))
+        yield from (Text(header, "dim"), *map(Text, lines))
 
 
 def remarks(result: Result) -> Iterator[Text]:

@@ -27,6 +27,7 @@ _KEYS = {
     "label_file": "data.label_file",
     "header": "data.header",
     "drop": "data.drop",
+    "kind": "data.kinds",
     "immutable": "data.immutable",
     "encoding": "data.encoding",
     "norm": "threat.norm",
@@ -74,6 +75,7 @@ class SubjectOptions:
     label_file: options.LabelFile = None
     header: options.Header = None
     drop: options.Drop = None
+    kind: options.Kind = None
     immutable: options.Immutable = None
     encoding: options.Encoding = None
 

@@ -153,6 +153,12 @@ class Evaluation(EvaluationRecord):
             f"{percent(self.clean_accuracy)} clean, {percent(self.robust_accuracy)} robust (95% interval {low:.1%} "
             f"to {high:.1%}) under {self['threat_name']}, {self.protocol} protocol, {self.examples:,} examples"
         )
+        if self.is_imbalanced:
+            clean, robust, (low, high) = self.headline
+            summary = (
+                f"Balanced: {percent(clean)} clean, {percent(robust)} robust (95% interval {low:.1%} to {high:.1%}). "
+                f"By example: {summary}"
+            )
         doubt = [f"This robust accuracy may be far too high. {self.next_step}"] if self.may_be_too_high else []
         return [*doubt, summary, *(f"Warning: {warning}" for warning in self.warnings)]
 

@@ -1,7 +1,7 @@
 """Models that give no gradient: estimators with `predict_proba`, and functions of NumPy arrays."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -67,6 +67,13 @@ class BlackBox(nn.Module):
         return as_logits(output, are_probabilities=self.gives_probabilities).to(x.device, torch.float32)
 
 
+class OwnTable(NamedTuple):
+    """A table whose inputs are an encoding: its own `columns`, and a DataFrame of those from inputs [B, features]."""
+
+    columns: list[str]
+    decode: Callable[[np.ndarray], Any]
+
+
 class Estimator(BlackBox):
     """Anything with scikit-learn's `predict_proba`. Its outputs are in the order of `labels`.
 
@@ -76,15 +83,18 @@ class Estimator(BlackBox):
 
     thresholds: Tensor | None
 
-    def __init__(self, estimator: Any) -> None:
+    def __init__(self, estimator: Any, table: OwnTable | None = None) -> None:
         super().__init__(self._probabilities)
         self.estimator, self.gives_probabilities = estimator, True
-        self.register_buffer("thresholds", thresholds(estimator))
         classes = np.asarray(getattr(estimator, "classes_", ())).tolist()
         self.labels = [f"{label:.15g}" if isinstance(label, float) else str(label) for label in classes]
         self.columns = [str(name) for name in getattr(estimator, "feature_names_in_", ())]
         if self.columns == [f"Column_{index}" for index in range(len(self.columns))]:
             self.columns = []  # LightGBM's names for columns that had none
+        # One that was fitted on text and missing cells encodes them by itself.
+        takes = self.columns or getattr(estimator, "n_features_in_", None)
+        self.table = table if table and takes in (table.columns, len(table.columns)) else None
+        self.register_buffer("thresholds", None if self.table else thresholds(estimator))
 
     def forward(self, x: Tensor) -> Tensor:
         logits = super().forward(x)
@@ -102,8 +112,16 @@ class Estimator(BlackBox):
 
     def _rows(self, x: np.ndarray) -> Any:
         rows = x.reshape(len(x), -1)
+        if self.table:
+            frame = self.table.decode(rows)
+            return frame if self.columns else frame.to_numpy()
         if not self.columns:
             return rows
+        if len(self.columns) != rows.shape[1]:
+            raise InputError(
+                f"The estimator was fitted on the columns {self.columns}, and is given {rows.shape[1]} features. "
+                "Give a table with the same columns in the same order; --drop leaves a column out."
+            )
         import pandas  # the estimator was fitted on a DataFrame, and may pick its columns by name
 
         return pandas.DataFrame(rows, columns=self.columns)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ironmargin.errors import InputError
+from ironmargin.models.black_box import OwnTable
 from ironmargin.models.builtin import family_of
 from ironmargin.models.checkpoints import read_weights
 from ironmargin.models.class_names import UnmatchedClassError, find_outputs, go_by_position
@@ -47,12 +48,14 @@ def build_model(
     for_training: bool = False,
     module: nn.Module | None = None,
     seed: int | None = None,
+    table: OwnTable | None = None,
 ) -> Built:
     """Builds the model, loads `config.weights` into it and puts the normalisation in front.
 
     `statistics` gives the data's mean and std, and is called only for a built-in model without weights. With
     `for_training`, a head of the wrong size is replaced, unless a pretrained one has outputs for all the `class_names`,
     which are kept. `module` is a ready network to use in place of the spec.
+    An estimator may be given the `table` itself.
     Initial weights follow from `seed`, or else from the global generator's state, which does not advance.
     """
     if config.one_logit and n_classes != 2:
@@ -64,7 +67,7 @@ def build_model(
     card = card_of(config)
     config = config.model_copy(update=card.settings)
     notes: list[str] = []
-    order = Order(config, input_shape, 1 if config.one_logit else n_classes, for_training, notes)
+    order = Order(config, input_shape, 1 if config.one_logit else n_classes, for_training, notes, table=table)
 
     with torch.random.fork_rng(devices=[]):
         if seed is not None:

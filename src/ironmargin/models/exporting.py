@@ -4,11 +4,11 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,11 @@ from ironmargin.models.config import ModelConfig
 from ironmargin.models.hf_export import write_folder
 from ironmargin.models.layouts import DEEPMIND
 from ironmargin.models.normalized import Normalized
+from ironmargin.models.onnx_table import ENCODED, add_encoding
 from ironmargin.runtime.outputs import logits_of
+
+if TYPE_CHECKING:
+    from ironmargin.data.schema import Schema
 
 Runner = Callable[[Tensor], Tensor]
 
@@ -45,6 +49,8 @@ class Exportable:
     config: ModelConfig
     example: Tensor  # a batch of two or more: tracing would take a batch of one for a constant
     description: dict[str, Any]
+    schema: "Schema | None" = None  # of a table whose encoding the file is to hold
+    as_columns: Callable[[Tensor], Mapping[str, Any]] | None = None  # that table's columns, from the model's inputs
 
 
 def _traced(source: Exportable) -> torch.export.ExportedProgram:
@@ -89,17 +95,21 @@ def write_onnx(source: Exportable, path: Path) -> Runner:
     onnxruntime = require("onnxruntime", "onnx")
     if sum(tensor.nbytes for tensor in source.model.state_dict().values()) >= _ONNX_BYTES:
         raise InputError("One ONNX file holds at most 2 GiB of weights, and this model has more. Use --format torch.")
-    traced = _traced(source)
+    traced, name = _traced(source), ENCODED if source.schema else "input"
     with _exporter():
         program = torch.onnx.export(
-            traced, input_names=["input"], output_names=["logits"], dynamic_shapes=({0: "batch"},), verbose=False
+            traced, input_names=[name], output_names=["logits"], dynamic_shapes=({0: "batch"},), verbose=False
         )
     assert program is not None
     program.model.metadata_props["ironmargin"] = json.dumps(source.description)
-    path.write_bytes(program.model_proto.SerializeToString())
+    proto = program.model_proto
+    if source.schema:
+        add_encoding(proto, source.schema)
+    path.write_bytes(proto.SerializeToString())
 
     session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
-    return lambda x: torch.from_numpy(session.run(["logits"], {"input": x.contiguous().numpy()})[0])
+    feed = source.as_columns or (lambda x: {name: x.contiguous().numpy()})
+    return lambda x: torch.from_numpy(session.run(["logits"], feed(x))[0])
 
 
 def write_program(source: Exportable, path: Path) -> Runner:

@@ -1,8 +1,8 @@
-"""Adversarial examples, made ready to show: images as pictures, anything else as its largest changes."""
+"""Adversarial examples, made ready to show: images as pictures, anything else as the changes that mattered."""
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ironmargin.data.schema import Column, Schema
+from ironmargin.data.tables.wording import before_and_after, column_rows
+from ironmargin.reporting.tables import Table
 from ironmargin.runs.files import read_tensors
 
 _LARGEST_SIDE = 256
@@ -18,13 +21,19 @@ _CHANGES_SHOWN = 4
 
 @dataclass(frozen=True)
 class Example:
-    """`pictures` are the original, the magnified change and the attacked image. `changes` are (name, from, to)."""
+    """`pictures` are the original, the magnified change and the attacked image.
+
+    `changes` are (name, from, to), and `shares` their parts in turning the decision, where those were measured.
+    `more` counts the changes that are not shown.
+    """
 
     index: int
     label: str
     predicted: str
     pictures: list[Image.Image] = field(default_factory=list)
-    changes: list[tuple[str, float, float]] = field(default_factory=list)
+    changes: list[tuple[str, str, str]] = field(default_factory=list)
+    shares: list[float] = field(default_factory=list)
+    more: int = 0
 
 
 def read_examples(folder: Path, evaluation: Mapping[str, Any]) -> list[Example]:
@@ -34,15 +43,24 @@ def read_examples(folder: Path, evaluation: Mapping[str, Any]) -> list[Example]:
     names, data, examples = evaluation["class_names"], evaluation["data"], []
     count = 12 if data["kind"] == "image" and max(data["input_shape"]) <= 64 else 6
     columns = (arrays[key][:count] for key in ("index", "label", "predicted", "original", "adversarial"))
-    for index, label, predicted, x, x_adv in zip(*columns, strict=True):
+    schema = Schema.of_run(data["preprocessing"]) if data["kind"] == "table" else None
+    for row, (index, label, predicted, x, x_adv) in enumerate(zip(*columns, strict=True)):
         about = int(index), names[label], names[predicted] if predicted >= 0 else "not a number"
         if data["kind"] == "image":
             change = 0.5 + 0.3 * (x_adv - x) / (np.abs(x_adv - x).max() or 1)
             examples.append(Example(*about, pictures=[_picture(image) for image in (x, change, x_adv)]))
         else:
-            scale = evaluation["threat"]["scale"]
-            examples.append(Example(*about, changes=_changes(x, x_adv, scale, data["preprocessing"].get("columns"))))
+            influence = arrays["influence"][row] if "influence" in arrays else None
+            examples.append(Example(*about, **_changes(x, x_adv, evaluation["threat"].get("scale"), schema, influence)))
     return examples
+
+
+def columns_table(evaluation: Mapping[str, Any]) -> Table | None:
+    """A table's columns, and the threat in their units. An evaluation of 0.1.0 has none."""
+    if not (columns := evaluation.get("data", {}).get("columns")):
+        return None
+    header, *rows = column_rows(columns)
+    return Table("", "", header, "".join("r" if name == "Missing" else "l" for name in header), rows)
 
 
 def _picture(image: np.ndarray) -> Image.Image:
@@ -54,17 +72,22 @@ def _picture(image: np.ndarray) -> Image.Image:
 
 
 def _changes(
-    x: np.ndarray, x_adv: np.ndarray, scale: Any, columns: Sequence[str] | None
-) -> list[tuple[str, float, float]]:
-    unit = np.broadcast_to(1.0 if scale is None else scale, x.shape)
-    size = np.divide(np.abs(x_adv - x), unit, out=np.zeros(x.shape), where=unit > 0).ravel()
-    # Rounded, so that changes that all use up the radius come in the order of the columns.
-    largest = np.argsort(-(size / (size.max() or 1)).round(2), kind="stable")[:_CHANGES_SHOWN]
-    return [
-        (columns[at] if columns else f"value {at}", float(x.flat[at]), float(x_adv.flat[at]))
-        for at in largest
-        if size[at]
-    ]
+    x: np.ndarray, x_adv: np.ndarray, scale: Any, schema: Schema | None, influence: np.ndarray | None
+) -> dict[str, Any]:
+    """The most influential changes, or failing that the largest."""
+    unit = np.broadcast_to(1.0 if scale is None else scale, x.shape).ravel()
+    x, x_adv = x.ravel(), x_adv.ravel()
+    size = np.abs(x_adv - x) / np.where(unit > 0, unit, 1)
+    columns = schema or (Column(f"value {at}", "number", at) for at in np.flatnonzero(size).tolist())
+    changed = [column for column in columns if size[column.start : column.stop].any()]
+    if influence is not None and (total := influence.clip(0).sum()) > 0:
+        ranked = sorted((c for c in changed if influence[c.start] > 0), key=lambda c: -influence[c.start])
+        shares = [float(influence[column.start] / total) for column in ranked[:_CHANGES_SHOWN]]
+    else:
+        # Rounded, so that changes that all use up the radius come in the order of the columns.
+        ranked, shares = sorted(changed, key=lambda c: -round(size[c.start : c.stop].max() / size.max(), 2)), []
+    shown = [(column.name, *before_and_after(column, x, x_adv)) for column in ranked[:_CHANGES_SHOWN]]
+    return {"changes": shown, "shares": shares, "more": len(changed) - len(shown)}
 
 
 def png_address(picture: Image.Image) -> str:

@@ -19,10 +19,11 @@ def run_summary(
     objective = RunDirectory(path).read_manifest().objective
     tables = []
     if evaluation:
-        low, high = map(percent, evaluation.interval)
-        figures = [percent(evaluation.clean_accuracy), percent(evaluation.robust_accuracy), f"{low} to {high}"]
+        clean, robust, (low, high) = evaluation.headline
+        figures = [percent(clean), percent(robust), f"{percent(low)} to {percent(high)}"]
+        measure = "Balanced accuracy" if evaluation.is_imbalanced else "Accuracy"
         caption = (
-            f"Accuracy on {evaluation.examples:,} {evaluation['data']['split']} examples under "
+            f"{measure} on {evaluation.examples:,} {evaluation['data']['split']} examples under "
             f"{evaluation['threat_name']}, by the {evaluation.protocol} protocol."
         )
         if evaluation.may_be_too_high:

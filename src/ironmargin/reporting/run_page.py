@@ -7,7 +7,7 @@ from typing import Any
 
 from ironmargin.formatting import SPLITS, counted, duration, last_part
 from ironmargin.objectives.declared import declared
-from ironmargin.reporting.examples import read_examples
+from ironmargin.reporting.examples import columns_table, read_examples
 from ironmargin.reporting.page import render
 from ironmargin.runs.directory import Manifest, RunDirectory
 from ironmargin.runs.results import EvaluationRecord, Result
@@ -120,6 +120,7 @@ def _evaluation_values(evaluation: EvaluationRecord | None, folder: Path | None)
         "attacker": threat_from_dict(evaluation["threat"]).describe(kind=evaluation.get("data", {}).get("kind")),
         "imbalanced": evaluation.is_imbalanced,
         "classes": sorted(classes, key=lambda entry: entry["robust_accuracy"]),
+        "columns": columns_table(evaluation),
         "examples": read_examples(folder, evaluation) if folder else [],
         "radius_chart": curve and _chart("radius_curve", evaluation),
         "attacks": _ATTACKS,

@@ -22,7 +22,7 @@ from ironmargin.runs.files import (
 from ironmargin.runs.results import Result
 
 PLAN_VERSION = 2  # version 1 recorded neither the normalisation nor a user's code
-RESULT_FILES = ("examples.safetensors", "verdicts.csv")  # beside the result itself
+RESULT_FILES = ("examples.safetensors", "verdicts.csv", "adversarial.csv")  # beside the result itself
 
 Plan = dict[str, Any]
 

@@ -163,6 +163,19 @@ class EvaluationRecord(Result):
         return is_imbalanced(entry["examples"] for entry in self["classes"])
 
     @property
+    def headline(self) -> tuple[float, float, tuple[float, float]]:
+        """The clean accuracy, the robust one and its 95% interval. Imbalanced classes are counted equally in these."""
+        if not self.is_imbalanced:
+            return self.clean_accuracy, self.robust_accuracy, self.interval
+        classes, robust = self["classes"], self.balanced_robust_accuracy
+        shares = [entry["robust_accuracy"] for entry in classes]
+        ends = [wilson_interval(round(e["robust_accuracy"] * e["examples"]), e["examples"]) for e in classes]
+        # The classes' Wilson intervals, combined by the method of variance estimates recovery (Zou et al. 2009).
+        below, above = (math.dist(shares, side) / len(classes) for side in zip(*ends, strict=True))
+        clean = sum(entry["clean_accuracy"] for entry in classes) / len(classes)
+        return clean, robust, (max(0.0, robust - below), min(1.0, robust + above))
+
+    @property
     def may_be_too_high(self) -> bool:
         """Whether a warning says that the attacks may have missed much. A figure of zero cannot be too high."""
         return self.robust_accuracy > 0 and any(code in NEXT_STEPS for code in self["warning_codes"])

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ironmargin.config.objective import title_of
+from ironmargin.data.tables.wording import column_lines, describe_columns
 from ironmargin.formatting import counted
 from ironmargin.runtime.devices import describe_hardware
 from ironmargin.runtime.world import World
@@ -40,4 +41,7 @@ def banner(plan: Plan, path: Path, world: World, changes: Mapping[str, Any], *, 
         "Run": str(path),
         "Changed": "; ".join(f"{key} from {old} to {new}" for key, (old, new) in changes.items()),
     }
-    return "\n".join([*data.notes, *plan.notes, *(f"{name:<11}{text}" for name, text in rows.items() if text)])
+    lines = [f"{name:<11}{text}" for name, text in rows.items() if text]
+    if data.schema:
+        lines = ["", *column_lines(describe_columns(data.schema, data.count_missing(), plan.threat)), "", *lines]
+    return "\n".join([*data.notes, *plan.notes, *lines])

@@ -65,7 +65,7 @@ def certify_saved(
             **{name: value for name, value in options.items() if name in ("seconds", "draws")},
         )
         proof["model"] = subject.about
-        add_data(proof, subject.data, subject.split, examples, config)
+        add_data(proof, subject.data, subject.split, examples, config, subject.threat)
         if out is not None and world.is_writer:
             write_verdicts(out, proof, examples, rows)
             proof.save(Journal(out, proof.KIND).result)

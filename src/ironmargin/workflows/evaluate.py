@@ -16,6 +16,7 @@ from ironmargin.bounds.region import check_threat
 from ironmargin.config.threat import radius_of
 from ironmargin.data import Data, Split
 from ironmargin.data.labels import listed
+from ironmargin.data.tables.wording import describe_columns
 from ironmargin.errors import InputError
 from ironmargin.evaluation import Evaluation, EvaluationConfig, evaluate
 from ironmargin.evaluation.diagnostics import advise_for_a_run
@@ -33,6 +34,7 @@ from ironmargin.settings import format_radius, parse_number
 from ironmargin.threats import Threat
 from ironmargin.threats.lp import is_lp
 from ironmargin.workflows.proofs import add_proof, obstacle_to_proof
+from ironmargin.workflows.table_results import adversarial_table, influence
 
 SHOWN_EXAMPLES = 16
 CURVE_PROTOCOL = "pgd40"  # fast spends most on near misses, and on a curve every example has one
@@ -119,7 +121,7 @@ def evaluate_split(
         result.warn("too-large-to-certify", obstacle)
     elif config.certify:
         add_proof(result, model, chosen, rows, seconds=config.certify_seconds, out=out, world=world, progress=progress)
-    add_data(result, data, split, chosen, config)
+    add_data(result, data, split, chosen, config, threat)
     result |= {
         "model": {
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
@@ -134,11 +136,13 @@ def evaluate_split(
         ],
     }
     if out is not None:
-        world.on_writer(lambda: _store(out, result, rows, chosen, model))
+        world.on_writer(lambda: _store(out, result, rows, chosen, model, data))
     return result
 
 
-def add_data(result: Result, data: Data, split: Split, chosen: Split, config: EvaluationConfig) -> None:
+def add_data(
+    result: Result, data: Data, split: Split, chosen: Split, config: EvaluationConfig, threat: Threat | None = None
+) -> None:
     """Record which examples were measured, and warn of whatever makes them a poor guide."""
     if missing := _missing_classes(split, chosen, data, config):
         result.warn("missing-classes", missing)
@@ -156,6 +160,8 @@ def add_data(result: Result, data: Data, split: Split, chosen: Split, config: Ev
         "preprocessing": data.preprocessing,
         "notes": list(data.notes),
     }
+    if data.schema:
+        result["data"]["columns"] = describe_columns(data.schema, data.count_missing(), threat)
 
 
 def chosen_rows(size: int, limit: int | None, sample: int | None, seed: int) -> Tensor:
@@ -209,11 +215,13 @@ def _options(threat: Threat, config: EvaluationConfig, seed: int, *, has_size: b
     return given
 
 
-def _store(out: Path, result: Evaluation, rows: Tensor, chosen: Split, model: nn.Module) -> None:
+def _store(out: Path, result: Evaluation, rows: Tensor, chosen: Split, model: nn.Module, data: Data) -> None:
     with locked(out):
         write_text(out / "verdicts.csv", _verdicts(result, rows, chosen, result["class_names"]))
+        if data.schema:
+            write_text(out / "adversarial.csv", adversarial_table(result, data, chosen))
         if result.adversarial:
-            write_tensors(out / "examples.safetensors", _examples(result, rows, chosen, model))
+            write_tensors(out / "examples.safetensors", _examples(result, rows, chosen, model, data))
         result.save(Journal(out).result)
 
 
@@ -235,7 +243,7 @@ def _verdicts(result: Evaluation, rows: Tensor, chosen: Split, class_names: Sequ
     return as_csv([list(columns), *zip(*columns.values(), strict=True)])
 
 
-def _examples(result: Evaluation, rows: Tensor, chosen: Split, model: nn.Module) -> dict[str, Tensor]:
+def _examples(result: Evaluation, rows: Tensor, chosen: Split, model: nn.Module, data: Data) -> dict[str, Tensor]:
     """The first broken example of each class, then the second of each, and so on."""
     turns, seen = {}, dict.fromkeys(chosen.labels.tolist(), 0)
     for position in result.adversarial:
@@ -249,11 +257,15 @@ def _examples(result: Evaluation, rows: Tensor, chosen: Split, model: nn.Module)
         "label": chosen.labels[shown],
         "predicted": result.adversarial_predictions[shown],
     }
-    if result["data"]["kind"] == "image":
+    if data.kind in ("image", "table"):
         device = device_of(model)
         x, x_adv, y = (examples[key].to(device) for key in ("original", "adversarial", "label"))
         with torch.inference_mode(False), borrowed(model, device) as forward, seeded(device, result.seed):
             verifier = Verifier(forward, result["search"]["batch_size"], result["passes"])
-            answer, _ = verifier.verify(Batch(x, y), (x_adv * 255).round() / 255, result.threat)
-            examples["holds_at_8_bits"] = answer.predicted != y
+            if data.schema:
+                each = [influence(verifier, data.schema, *example) for example in zip(x, x_adv, y, strict=True)]
+                examples["influence"] = torch.stack(each)
+            else:
+                answer, _ = verifier.verify(Batch(x, y), (x_adv * 255).round() / 255, result.threat)
+                examples["holds_at_8_bits"] = answer.predicted != y
     return examples

@@ -3,16 +3,20 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ironmargin import __version__
 from ironmargin.attacks import pgd
 from ironmargin.data import read_inputs
+from ironmargin.data.schema import Schema
+from ironmargin.data.tables.frames import decode, nearest_rows
 from ironmargin.errors import InputError, check_choice
 from ironmargin.models import ModelConfig, Normalized
 from ironmargin.models.exporting import FORMATS, Exportable, Logits, Runner, robustbench_arguments
@@ -62,20 +66,39 @@ def export(
     if format == "robustbench":
         description["robustbench"] = robustbench_arguments(config, manifest.input_shape, len(manifest.class_names))
 
+    schema = Schema.of_run(manifest.preprocessing) if manifest.kind == "table" else None
+    # Only ONNX has strings. A table of numbers keeps one input in any format.
+    encoded = schema if schema and not schema.is_plain and format == "onnx" else None
+    if encoded:
+        description["columns"] = {
+            name: "string" if column.kind == "category" else "float32" for column in encoded for name in column.sources
+        }
+    elif schema:
+        description["features"] = schema.features
+
     original = Logits(run.model).eval()
     origin, clean = _check_inputs(run, check_on, settings or {})
     with torch.no_grad():
         labels = original(clean).argmax(1)
     adversarial = pgd(original, clean, labels, run.threat, steps=10, generator=torch.Generator().manual_seed(0))
     inputs = torch.cat([clean, adversarial]).contiguous()
+    if encoded:
+        inputs = nearest_rows(encoded, inputs)
+    as_columns = partial(_as_columns, encoded) if encoded else None
+    source = Exportable(run.model, config, inputs[:2], description, encoded, as_columns)
 
     is_folder = not FORMATS[format].suffix
     with (_replacing_files if is_folder else replacing)(target) as temporary:
-        exported = FORMATS[format].write(Exportable(run.model, config, inputs[:2], description), temporary)
+        exported = FORMATS[format].write(source, temporary)
         description["check"] = {"inputs": origin, "examples": len(clean), **_compare(original, exported, inputs)}
     description_path = target / _FOLDER_DESCRIPTION if is_folder else target.with_name(f"{target.name}.json")
     write_json(description_path, description)
     return Exported(target, description_path, description)
+
+
+def _as_columns(schema: Schema, x: Tensor) -> dict[str, np.ndarray]:
+    columns = decode(schema, x.numpy(), missing="", unseen="a word that no table has")
+    return {name: values if values.dtype == object else values.astype(np.float32) for name, values in columns.items()}
 
 
 def _destination(format: str | None, out: Path) -> tuple[str, Path]:
@@ -117,6 +140,8 @@ def _check_inputs(run: OpenRun, files: Sequence[Path], settings: Mapping[str, An
     x = torch.randn(CHECKED_INPUTS, *run.manifest.input_shape, generator=generator)
     if isinstance(run.model, Normalized):
         x = x * aligned(run.model.std, x.ndim - 1) + aligned(run.model.mean, x.ndim - 1)
+    if run.manifest.kind == "table" and "schema" in run.manifest.preprocessing:
+        return "random", nearest_rows(Schema.of_run(run.manifest.preprocessing), x)
     return "random", x.clamp(*run.threat.limits(x))
 
 

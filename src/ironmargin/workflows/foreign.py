@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from ironmargin.data import Data, DataConfig, load_data
 from ironmargin.data.labels import listed
+from ironmargin.data.tables.frames import for_estimator
 from ironmargin.errors import InputError
 from ironmargin.models import Built, ModelConfig, build_model
 from ironmargin.models.assumptions import check_assumptions
-from ironmargin.models.black_box import Estimator
+from ironmargin.models.black_box import Estimator, OwnTable
 from ironmargin.models.class_names import (
     are_placeholders,
     are_wordnet_ids,
@@ -57,6 +59,12 @@ def open_foreign(config: ModelConfig, data_config: DataConfig, seed: int) -> tup
         notes.append(
             f"No weights were loaded: the model is as {config.spec} makes it. Give a checkpoint with --weights."
         )
+    takes_table = any(isinstance(each, Estimator) and (each.columns or each.table) for each in built.model.modules())
+    if data.schema and not (data.schema.is_plain or card.recorded or takes_table):
+        data.warnings.append(
+            f"Nothing tells how the model encodes categories and missing cells, so it is assumed to take "
+            f"{listed(data.schema.features, 12)}. If it does not, give a table that is encoded as it expects."
+        )
     if labels and not (are_listed and len(labels) == len(data.class_names)):
         built = _match_classes(built, data, labels, notes)
     elif config.other_classes == "ignore":
@@ -77,11 +85,15 @@ def _build(
 ) -> tuple[Built, Sequence[str] | None]:
     """The model with its whole head, and the name of each output if anything tells them."""
     names = data.class_names
+    schema = None if data.schema is None or data.schema.is_plain else data.schema
+    table = OwnTable(schema.sources, partial(for_estimator, schema)) if schema else None
     try:
-        built = build_model(config, input_shape=data.input_shape, n_classes=len(labels or names), seed=seed)
+        built = build_model(
+            config, input_shape=data.input_shape, n_classes=len(labels or names), seed=seed, table=table
+        )
         estimator = next((module for module in built.model.modules() if isinstance(module, Estimator)), None)
-        if estimator is not None:
-            _check_columns(estimator.columns, data)
+        if not (estimator and estimator.table):
+            _check_columns(estimator.columns if estimator else (), data)
         labels = labels or (estimator.labels if estimator else None)
         if labels and not are_placeholders(labels):
             return built, labels
@@ -134,9 +146,13 @@ def _check_numbering(data: Data) -> None:
         )
 
 
+def _as_dummy(name: str) -> str:
+    return name.replace("=", "_")  # as pandas and scikit-learn name a category's column
+
+
 def _check_columns(columns: Sequence[str], data: Data) -> None:
-    own = data.preprocessing.get("columns")
-    if columns and own is not None and list(own) != list(columns):
+    own = data.schema.features if data.schema else None
+    if columns and own is not None and list(map(_as_dummy, own)) != list(map(_as_dummy, columns)):
         raise InputError(
             f"The estimator was fitted on the columns {listed(columns)}, and {data.name} gives {listed(own)}. "
             "Give the same ones in the same order; --drop leaves a column out."

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from ironmargin.data.tables.frames import taking_tables
 from ironmargin.errors import InputError
-from ironmargin.models import ARCHITECTURE_VERSION, ModelConfig, build_model, restore_model
+from ironmargin.models import ARCHITECTURE_VERSION, ModelConfig, Normalized, build_model, restore_model
 from ironmargin.models.config import PYTHON_SPEC
 from ironmargin.models.kinds import card_of, starts_trained
 from ironmargin.runs.directory import Manifest, RunDirectory
@@ -46,7 +47,8 @@ def load(path: str | PathLike[str], *, model: nn.Module | str | None = None, dev
         device: Where to put the model.
 
     Returns:
-        The model in eval mode. It maps inputs, [B, ...], to logits, [B, n].
+        The model in eval mode. It maps inputs, [B, ...], to logits, [B, n]. A table's model also takes a DataFrame
+        or the path of a file, and `model.encode(table)` gives the inputs that it makes of those.
 
     Example:
         >>> config = {"data": "digits", "model": "linear", "training.epochs": 1, "evaluation.split": "none"}
@@ -56,8 +58,10 @@ def load(path: str | PathLike[str], *, model: nn.Module | str | None = None, dev
     """
     published = ModelConfig(spec=str(path))
     if model is None and not RunDirectory.holds_run(Path(path)) and starts_trained(published):
-        return _published(published).to(resolve_device(device))
-    return open_run(path, model=model).model.to(resolve_device(device))
+        return taking_tables(_published(published).to(resolve_device(device)), card_of(published).recorded or {})
+    run = open_run(path, model=model)
+    is_own = model is not None and not isinstance(run.model, Normalized)
+    return taking_tables(run.model.to(resolve_device(device)), run.manifest.preprocessing, is_own=is_own)
 
 
 def _published(config: ModelConfig) -> nn.Module:

@@ -11,6 +11,7 @@ from ironmargin.config.settings import parse_assignments
 from ironmargin.data import read_inputs
 from ironmargin.data.config import OF_ONE_FILE
 from ironmargin.errors import InputError
+from ironmargin.runtime.console import say
 from ironmargin.runtime.devices import resolve_device
 from ironmargin.runtime.guards import forward_of
 from ironmargin.workflows.load import open_run
@@ -44,7 +45,7 @@ def predict(
     run = open_run(path, model=model)
     target = resolve_device(device)
     forward = forward_of(run.model.to(target))
-    for names, x in read_inputs(files, run.manifest.preprocessing, **(settings or {})):
+    for names, x in read_inputs(files, run.manifest.preprocessing, say=say, **(settings or {})):
         with torch.no_grad():
             probabilities, classes = forward(x.to(target)).softmax(1).max(1)
         for name, index, probability in zip(names, classes.tolist(), probabilities.tolist(), strict=True):

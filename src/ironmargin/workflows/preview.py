@@ -10,15 +10,20 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from ironmargin.config.threat import ThreatConfig
 from ironmargin.data import Data, DataConfig, Split, load_data
+from ironmargin.data.schema import Column
+from ironmargin.data.tables.wording import MOST_COLUMNS_SHOWN, brief, column_lines, describe_columns
 from ironmargin.errors import InputError
 from ironmargin.runs.files import replacing
 from ironmargin.runtime.console import say, warn
 from ironmargin.settings import format_radius
-from ironmargin.threats import Threat, make_threat
+from ironmargin.threats import Table, Threat, make_threat
 
 _PROBES = 200
 _MOST_NEIGHBOURS, _MOST_VALUES = 10_000, 2**24
+_CANDIDATES = 16  # near rows, of which one must meet
+_TIE_BREAK = 1e-6
 _FORMATS = (".png", ".pdf", ".svg", ".jpg")
 
 
@@ -26,12 +31,13 @@ _FORMATS = (".png", ".pdf", ".svg", ".jpg")
 class Preview:
     """`overlaps[i]` is the share of the probed examples whose ball at `threats[i]` meets a ball of another class."""
 
+    radii: list[float]
     threats: list[Threat]
     overlaps: list[float]
     probes: int
     neighbours: int
     median_distance: float
-    deviations: dict[str, float]  # of a table's columns; 0 for those out of reach
+    columns: dict[str, list[str]]  # how far each column of a table may move, at each of the threats
     picture: Path | None
 
 
@@ -42,28 +48,42 @@ def preview(
     radii: Sequence[float] | None = None,
     examples: int = 6,
     seed: int = 0,
+    rules: ThreatConfig | None = None,
     out: Path = Path("preview.png"),
 ) -> Preview:
-    """Measure how near the classes come to each other and, for images, draw perturbed examples to `out`."""
+    """Measure how near the classes come to each other and, for images, draw perturbed examples to `out`.
+
+    A table's threat follows the `rules`, apart from their norm and radius.
+    """
     if out.suffix.lower() not in _FORMATS:
         raise InputError(f"--out names the picture, so it must end in one of {', '.join(_FORMATS)}; got {out}.")
     data = load_data(config)
-    unit = make_threat(norm, 0, bounds=data.bounds, scale=data.scale)
+    plain = make_threat(norm, 0, bounds=data.bounds, scale=data.scale)
     for radius in radii or ():
-        unit.with_eps(radius).check_radius()
+        plain.with_eps(radius).check_radius()
+
+    def threat_at(radius: float) -> Threat:
+        if data.schema is None:
+            return plain.with_eps(radius)
+        ball = {"norm": norm, "eps": radius, "bounds": "data", "spec": None, "record": None}
+        return (rules or ThreatConfig()).model_copy(update=ball).build(data)
+
     split = data.train if data.has_train else data.test
     for note in data.notes:
         say(note)
+    if data.schema:
+        say("\n".join(["", *column_lines(describe_columns(data.schema, data.count_missing(), None)), ""]))
     for warning in data.warnings:
         warn(warning)
 
     generator = torch.Generator().manual_seed(seed)
     pool = _sample(split, generator)
     x, probes = pool.inputs(slice(None)), min(_PROBES, len(pool))
-    distances = _distances(x[:probes], x, unit).masked_fill_(pool.labels[:probes, None] == pool.labels, math.inf)
-    distance, nearest = distances.min(1)
+    are_alike = pool.labels[:probes, None] == pool.labels
+    distance, nearest = _distances(x[:probes], x, threat_at(1)).masked_fill_(are_alike, math.inf).min(1)
     median = distance.median().item()
-    threats: list[Threat] = [unit.with_eps(radius) for radius in sorted(set(radii or _usual_radii(data, unit, median)))]
+    radii = sorted(set(radii or _usual_radii(data, plain, median)))
+    threats = [threat_at(radius) for radius in radii]
 
     drawn = data.kind == "image" and data.input_shape[0] in (1, 3)
     if drawn:
@@ -73,11 +93,14 @@ def preview(
         with replacing(out) as temporary:
             _draw(x[shown], noise, x[nearest[shown]], threats, *names).savefig(temporary, dpi=130)
     # Two balls meet when their centres are within twice the radius; the slack absorbs float32's rounding.
-    overlaps = [(distance <= 2 * threat.eps * (1 + 1e-6)).float().mean().item() for threat in threats]
-    deviations = (
-        {} if data.scale is None else dict(zip(data.preprocessing["columns"], data.scale.tolist(), strict=True))
+    meetings = (
+        _rows_meet(x, are_alike, threat) if isinstance(threat, Table) else distance <= 2 * threat.eps * (1 + 1e-6)
+        for threat in threats
     )
-    return Preview(threats, overlaps, probes, len(pool), median, deviations, out if drawn else None)
+    overlaps = [meets.float().mean().item() for meets in meetings]
+    shown_columns = data.schema.columns[:MOST_COLUMNS_SHOWN] if data.schema else ()
+    columns = {column.name: [_reach(column, threat) for threat in threats] for column in shown_columns}
+    return Preview(radii, threats, overlaps, probes, len(pool), median, columns, out if drawn else None)
 
 
 def _sample(split: Split, generator: torch.Generator) -> Split:
@@ -96,7 +119,36 @@ def _distances(probes: Tensor, x: Tensor, threat: Threat) -> Tensor:
     probes, x, free = probes.flatten(1), x.flatten(1), unit > 0
     exact = "donot_use_mm_for_euclid_dist"
     distances = torch.cdist(probes[:, free] / unit[free], x[:, free] / unit[free], threat.p, compute_mode=exact)
+    if isinstance(threat, Table) and (choices := threat.choices(probes)):
+        may_change = torch.isin(torch.arange(len(unit)), choices.features)
+        # Both rows may change their categories, and each change flips up to two features.
+        flips = torch.cdist(probes[:, may_change], x[:, may_change], 0)
+        distances = distances.masked_fill_(flips > 4 * threat.categories, math.inf) + _TIE_BREAK * flips
+        free = free | may_change
     return distances.masked_fill_(torch.cdist(probes[:, ~free], x[:, ~free], 0) > 0, math.inf)
+
+
+def _rows_meet(x: Tensor, are_alike: Tensor, threat: Table) -> Tensor:
+    """[P]: whether the attacker can turn each of the first P rows, and a near one of another class, into one row."""
+    probes = x[: len(are_alike)]
+    distances = _distances(probes, x, threat).masked_fill_(are_alike, math.inf)
+    meets = torch.zeros(len(probes), dtype=torch.bool)
+    for nearest in distances.topk(min(_CANDIDATES, len(x)), largest=False).indices.T:
+        between = threat.project(x[nearest], threat.project(probes, x[nearest]))
+        meets |= threat.contains(probes, between) & ~are_alike.gather(1, nearest[:, None])[:, 0]
+    return meets
+
+
+def _reach(column: Column, threat: Threat) -> str:
+    if isinstance(threat, Table):
+        rule = next(rule for rule in threat.columns if rule.start == column.start)
+        if rule.is_category:
+            return "may change" if threat.changes_categories and not rule.fixed else "fixed"
+    reach = threat.eps * max(threat.scale[column.start : column.stop])
+    if not reach or not isinstance(threat, Table):
+        return f"±{brief(reach, 3)}" if reach else "fixed"
+    sign = {"up": "+", "down": "−", None: "±"}[rule.direction]
+    return f"{sign}{brief(reach, 3)}{'*' if rule.whole and round(reach, 5) < 1 else ''}"
 
 
 def _usual_radii(data: Data, threat: Threat, median_distance: float) -> list[float]:

@@ -3,8 +3,8 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import compress, islice
 from pathlib import Path, PurePosixPath
 
 from ironmargin.data.kinds.containers import containers_among, is_container, is_image, subfolders
@@ -13,6 +13,7 @@ from ironmargin.data.labels import listed
 from ironmargin.data.source import Request
 from ironmargin.data.tables import checks, json_cells, parquet_cells, text_cells
 from ironmargin.data.tables.cells import USUAL_LABELS, Cells, choose_label
+from ironmargin.data.tables.texts import Texts
 from ironmargin.errors import InputError
 from ironmargin.runtime.tasks import NO_MULTI_LABEL
 
@@ -23,6 +24,8 @@ _LABEL_WORDS = {*SPLITS, "metadata", "label", "labels", "annotations", "groundtr
 _SPLIT_COLUMNS = ("split", "set", "subset", "data set", "dataset")
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
 _ROWS_SAMPLED = 200
+_JOINED = "the marked column"
+_MARKS = {"0": False, "0.0": False, "1": True, "1.0": True}
 
 
 @dataclass
@@ -85,6 +88,10 @@ def _read_one(file: Path, images: "_Images", earlier: _Earlier, request: Request
     splits = next((name for name in cells.columns if _holds_splits(cells, name, request)), None)
     others = [name for name in cells.columns if name not in (names, splits) and not cells.numbers_rows(name)]
     label = request.config.label or ("2" if file.name == _TINY_IMAGENET else None)
+    if label is None and (joined := _from_one_hot(cells, others)):
+        request.note(f"The classes are the columns {listed(others)}, of which each row marks one.")
+        cells, label = replace(cells, columns=cells.columns | {_JOINED: joined}), _JOINED
+        others = [label]
     if _split_of(file) == "test" and earlier.classes and not _has_labels(cells, earlier.column):
         request.note(f"Left out {file}, which has no labels.")
         return {}
@@ -131,6 +138,24 @@ def _image_column(cells: Cells, images: "_Images", *, required: bool) -> str | N
     merits = {column: merit(column) for column in cells.columns}
     has_suffix, many, count = merits[best := max(merits, key=merits.__getitem__)]
     return best if has_suffix or many or (required and count) else None
+
+
+def _from_one_hot(cells: Cells, columns: Sequence[str]) -> Texts | None:
+    """Each row's class, if there is a column of 0 and 1 for every class, as Roboflow and ISIC write them."""
+    is_named = any(name.casefold() in USUAL_LABELS for name in columns)
+    if len(columns) < 2 or is_named or not all(_MARKS.keys() >= set(cells.columns[name]) for name in columns):
+        return None
+    rows = zip(*(cells.columns[name] for name in columns), strict=True)
+    marked = [list(compress(columns, map(_MARKS.get, row))) for row in rows]
+    odd = [index for index, names in enumerate(marked) if len(names) != 1]
+    if len(odd) > len(marked) / 2:
+        return None  # attributes, of which --label picks one
+    if odd:
+        raise InputError(
+            f"{cells.name}, row {cells.rows[odd[0]]}, marks {len(marked[odd[0]])} classes. {NO_MULTI_LABEL} "
+            "To learn one column alone, name it with --label."
+        )
+    return Texts.of(name for (name,) in marked)
 
 
 def _holds_splits(cells: Cells, column: str, request: Request) -> bool:

@@ -1,7 +1,8 @@
 """Cells of text to categories."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from ironmargin.data.tables.checks import WHOLE, bare
 from ironmargin.data.tables.numbers import MISSING, is_number
 
 _MISSING_WORDS = MISSING - {"-"}  # beside "+", it is a category
+_COMMON = 5  # rows
+_MOST_SLIPS = 5  # a column with more lone categories just has a long tail
 
 
 def read_categories(
@@ -46,7 +49,20 @@ def read_categories(
             f"In the column {name!r} of {cells.name}, {listed(respelt, 3)} is read as {listed(respelt.values(), 3)}."
             + cure
         )
+    if not (known or verbatim):
+        _warn_of_slips(cells, name, counts, words, request)
     categories = in_order(words.values())
     position = {word: index for index, word in enumerate(categories)}
     codes = {cell: position[words[cell]] if cell in words else np.nan for cell in counts}
     return np.fromiter(map(codes.__getitem__, cells.columns[name]), np.float32), categories
+
+
+def _warn_of_slips(cells: Cells, name: str, counts: Counter[str], words: Mapping[str, str], request: Request) -> None:
+    """A category that occurs once, and is nearly a common one, is more likely a typing error or stray markup."""
+    common = [word for cell, word in words.items() if counts[cell] >= _COMMON and len(word) > 3]
+    cell_of = {word: cell for cell, word in words.items()}
+    lone = [word for word, spellings in Counter(words.values()).items() if spellings == counts[cell_of[word]] == 1]
+    for word in lone if len(lone) <= _MOST_SLIPS else ():
+        if near := [other for other in common if other in word] or get_close_matches(word, common, 1, 0.8):
+            where = cells.where(cells.columns[name].index(cell_of[word]), name)
+            request.warn(f"{where}: only this row has the category {word[:60]!r}. Check that it is not {near[0]!r}.")

@@ -45,15 +45,16 @@ class Rows(Array):
             if column.kind != "category"
             for offset, name in enumerate(column.sources)
         ]
-        flags = [(source[column.name], column.flag) for column in schema if column.has_missing]
-        origins, places, fills = ([entry[field] for entry in numbers] for field in range(3))
+        flags = [(source[column.name], column.stop) for column in schema if column.has_missing]
+        origins, places = [origin for origin, _, _ in numbers], [place for _, place, _ in numbers]
+        fills = np.array([fill for _, _, fill in numbers], np.float32)
         features = self._features(schema)
 
         rows, step = np.flatnonzero(keep), max(64, CHUNK_BYTES // 16 // schema.width)
         for start in range(0, len(rows), step):
             values = self.values[rows[start : start + step]]
             missing, x = np.isnan(values), np.zeros((len(values), schema.width), np.float32)
-            x[:, places] = np.where(missing[:, origins], np.array(fills, np.float32), values[:, origins])
+            x[:, places] = np.where(missing[:, origins], fills, values[:, origins])
             x[:, [flag for _, flag in flags]] = missing[:, [origin for origin, _ in flags]]
             for name, of_code in features.items():
                 feature = of_code[np.nan_to_num(values[:, source[name]], nan=-1).astype(int)]

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ironmargin.errors import InputError
+from ironmargin.models.black_box import OwnTable
 from ironmargin.models.config import ModelConfig
 
 
@@ -45,6 +46,7 @@ class Order:
     for_training: bool
     notes: list[str]
     has_new_head: bool = False
+    table: OwnTable | None = None
 
     @property
     def spec(self) -> str:

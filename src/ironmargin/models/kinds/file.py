@@ -35,7 +35,7 @@ def network(order: Order) -> nn.Module:
             others = "" if order.for_training else ", an estimator with predict_proba or a function"
             raise InputError(f"{spec} must return a torch.nn.Module{others}, but returned {type(made).__name__}.")
         if is_estimator(made):
-            return Estimator(made)
+            return Estimator(made, order.table)
         return Function(made) if _takes_tensors(made, order) else BlackBox(made)
     if order.for_training and (found := probe(made, order.input_shape).n_classes) != max(order.n_outputs, 2):
         resize_head(made, order.input_shape, order.n_outputs)

@@ -4,6 +4,7 @@ import json
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from ironmargin.models.black_box import as_logits, look_like_probabilities
 from ironmargin.models.config import ModelConfig
 from ironmargin.models.kinds.base import Card, Kind, Order
 from ironmargin.models.onnx_conversion import NotConvertibleError, convert, final_operator
+from ironmargin.models.onnx_table import TAKES_COLUMNS, without_encoding
 from ironmargin.runtime.fingerprints import digest
 
 _INPUT_TYPES = {
@@ -39,7 +41,10 @@ class Session:
         if not path.is_file():
             raise InputError(f"There is no file {path}.")
         try:
-            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            start = partial(onnxruntime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"])
+            self._session = start(path)
+            if self._session.get_modelmeta().custom_metadata_map.get(TAKES_COLUMNS):
+                self._session = start(without_encoding(require("onnx", "onnx").load(path)).SerializeToString())
         except Exception as error:  # its exceptions share no base class
             raise InputError(
                 f"onnxruntime cannot open {path}: {first_line(error)}\nExport or copy it again."
@@ -81,7 +86,7 @@ class OnnxModel(nn.Module):
         super().__init__()
         self.session, self.conversion = session, None
         self.is_channels_last, self.file_shape = _arrangement(session, list(input_shape))
-        graph = require("onnx", "onnx").load(session.path)
+        graph = without_encoding(require("onnx", "onnx").load(session.path))
         # The weights are onnxruntime's, so this is what tells saved work on one file from that on another.
         content = torch.frombuffer(bytearray(session.path.read_bytes()), dtype=torch.uint8)
         self.register_buffer("file_hash", torch.tensor(list(bytes.fromhex(digest([content])))))

@@ -1,0 +1,159 @@
+"""A table's run in the table's own words: what it prints and writes, and the model that it ships."""
+
+import copy
+import csv
+import json
+
+import numpy as np
+import pytest
+import torch
+from bs4 import BeautifulSoup
+from torch import nn
+
+import ironmargin as im
+from ironmargin.attacks.verifier import Verifier
+from ironmargin.data.schema import Column, Schema
+from ironmargin.reporting.examples import _changes
+from ironmargin.runs.results import EvaluationRecord, wilson_interval
+from ironmargin.workflows.table_results import influence
+
+HOMES = ["=own()", "rent", "@home", ""]
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("loans") / "loans.csv"
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file, delimiter=";")
+        writer.writerow(["ref", "home", "balance", "rate", "linear", "insured", "label"])
+        for n in range(300):
+            balance, rate = rng.normal(-100, 100), rng.uniform(1, 20)
+            cells = ["" if n % 13 == 0 else f"{balance:.2f}", f"{rate:.1f}%"]
+            label = "bad" if balance + 40 * (n % 4 == 1) > -20 else "good"
+            numbers = [cell.replace(".", ",") for cell in cells]
+            writer.writerow([f"R{n}x{n}", HOMES[n % 4], *numbers, rng.poisson(5), ["TRUE", "FALSE"][n % 3 > 0], label])
+    return path
+
+
+@pytest.fixture(scope="module")
+def run(table):
+    config = {"data.source": str(table), "data.drop": "ref", "model": "linear", "training.epochs": 8}
+    config |= {"threat.eps": 0.5, "threat.categories": 1, "evaluation.protocol": "pgd40", "evaluation.radii": []}
+    return im.train(config, out=table.parent / "run", progress=False)
+
+
+def test_adversarial_rows_are_the_tables_own_and_fool_the_model_when_read_again(run, table):
+    file = run.path / "evaluations/final/adversarial.csv"
+    with file.open(encoding="utf-8") as written, table.open() as read:
+        rows, originals = list(csv.DictReader(written)), list(csv.DictReader(read, delimiter=";"))
+    assert len(rows) == len(run.evaluation.adversarial) > 5
+    for row in rows:
+        original = originals[int(row["source"].split()[-1]) - 2]
+        changed = {name for name in original if row[name].removeprefix("'") != original[name]}
+        assert changed == {change.split(" was ")[0] for change in row["changes"].split("; ")}
+        assert row["home"] in ("'=own()", "rent", "'@home", "") and row["insured"] in ("TRUE", "FALSE")
+        assert row["rate"].endswith("%") and not row["balance"].startswith("'")
+        assert row["adversarial_prediction"] != row["label"]
+    assert any("home was" in row["changes"] for row in rows) and any(row["balance"][:1] == "-" for row in rows)
+    with pytest.warns(im.IronmarginWarning, match="is read as"):  # the apostrophes
+        x = im.load(run.path).encode(file)
+    assert torch.equal(x, torch.stack(list(run.evaluation.adversarial.values())))
+
+
+def test_the_report_shows_the_columns_and_leads_with_the_balanced_figure(run):
+    page = BeautifulSoup((run.path / "report.html").read_text(), "html.parser")
+    assert f"{run.evaluation.balanced_robust_accuracy:.1%}" == page.select_one("h1 em").text
+    assert "each class counted equally" in page.h1.text
+    rows = {row.th.text: [cell.text for cell in row("td")] for row in page.select("table.figures tbody tr")}
+    assert rows["home"][:2] == ["3 categories: '=own()', '@home', 'rent'", "75"]
+    assert rows["linear"][0].startswith("whole numbers") and "up to 1," in rows["linear"][2]
+    assert "balance" in [figure.th.text for figure in page.select(".examples figure")]
+
+
+def test_examples_show_the_columns_that_drove_the_decision():
+    weights = torch.tensor([0.1, 0, -0.5, 0.2, 0.3, 0, 3, 1])
+    schema = Schema.placed(
+        [*(Column(n, "number", 0) for n in "abcde"), Column("f", "category", 0, ("u", "v")), Column("g", "number", 0)]
+    )
+    x = torch.tensor([0.0, 0, 0, 0, 0, 1, 0, 0])
+    x_adv = torch.tensor([1.0, 1, 1, 1, 1, 0, 1, 1])
+    verifier = Verifier(lambda rows: nn.functional.pad(rows @ weights[:, None], (1, 0)), 64)
+    found = influence(verifier, schema, x, x_adv, torch.tensor(0))
+    shown = _changes(x.numpy(), x_adv.numpy(), None, schema, found.numpy())
+    assert shown["changes"] == [("f", "u", "v"), ("g", "0", "1"), ("e", "0", "1"), ("d", "0", "1")]
+    assert shown["shares"] == pytest.approx([3 / 4.6, 1 / 4.6, 0.3 / 4.6, 0.2 / 4.6], rel=1e-5) and shown["more"] == 3
+
+
+def test_the_balanced_interval_covers_the_truth():
+    rng, sizes, truth, covered = np.random.default_rng(0), (400, 20), (0.9, 0.4), 0
+    for _ in range(1000):
+        shares = rng.binomial(sizes, truth) / sizes
+        classes = [
+            {"examples": n, "robust_accuracy": p, "clean_accuracy": 1} for n, p in zip(sizes, shares, strict=True)
+        ]
+        low, high = EvaluationRecord(classes=classes, balanced_robust_accuracy=shares.mean()).headline[2]
+        covered += low <= np.mean(truth) <= high
+    assert 930 <= covered <= 975 and high - low > 2 * np.ptp(wilson_interval(370, 420))
+
+
+def test_the_loaded_model_takes_a_file_a_dataframe_or_its_inputs(run, table, cli):
+    frame = pytest.importorskip("pandas").read_csv(table, sep=";", decimal=",")
+    model = im.load(run.path)
+    logits = model(model.encode(table))
+    assert type(model) is im.Normalized and logits.shape == (300, 2)
+    for other in (model(table), model(frame), copy.deepcopy(model)(frame)):
+        assert torch.equal(other, logits)
+    done = cli("predict", run.path, table)
+    assert [line.split("\t")[1] for line in done.out.splitlines()] == [["bad", "good"][n] for n in logits.argmax(1)]
+    assert "99 missing cells" in done.err
+
+
+@pytest.mark.slow
+def test_the_onnx_file_takes_the_columns_and_can_be_attacked(run, table, cli, tmp_path):
+    onnxruntime, file = pytest.importorskip("onnxruntime"), tmp_path / "model.onnx"
+    assert "one input for each column" in cli("export", run.path, "--out", file).out
+    columns = {"home": np.array(["rent", "", "boat"], object)}
+    numbers = {"balance": [np.nan, 5, -70], "rate": [0.1, 0.2, 0.05], "linear": [1, 2, 3], "insured": [0, 1, 0]}
+    columns |= {name: np.array(values, np.float32) for name, values in numbers.items()}
+    (logits,) = onnxruntime.InferenceSession(file).run(["logits"], columns)
+    rows = tmp_path / "rows.csv"
+    rows.write_text("home,balance,rate,linear,insured\nrent,,10%,1,0\n,5,20%,2,1\nboat,-70,5%,3,0\n")
+    with pytest.warns(im.IronmarginWarning, match="'boat'"):
+        assert logits == pytest.approx(im.load(run.path)(rows).detach().numpy(), abs=1e-4)
+
+    options = ["--data", table, "--eps", 0.5, "--protocol", "pgd40", "--json"]
+    shipped = json.loads(cli("evaluate", file, *options).out)
+    assert not any("no gradients" in note for note in shipped["model"]["notes"])
+    assert shipped["robust_accuracy"] < shipped["clean_accuracy"] and shipped["clean_accuracy"] > 0.7
+    assert "encoded `features`" in cli("export", run.path, "--out", tmp_path / "model.pt2").out
+
+
+PIPELINE = """
+import pandas as pd
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+
+rows = pd.read_csv({path!r})
+encode = make_column_transformer((OneHotEncoder(), ["home"]), remainder="passthrough")
+trees = make_pipeline(encode, HistGradientBoostingClassifier(max_iter=20, min_samples_leaf=2))
+trees.fit(rows.drop(columns="label"), rows["label"])
+"""
+
+
+@pytest.mark.slow
+def test_an_estimator_that_encodes_for_itself_is_given_the_tables_own_columns(cli, tmp_path):
+    pytest.importorskip("pandas")
+    rows = [
+        f"{['own', 'rent'][n % 2]},{n / 3 if n % 5 else ''},{'bad' if n % 2 or not n % 5 else 'good'}"
+        for n in range(60)
+    ]
+    (path := tmp_path / "a.csv").write_text("\n".join(["home,income,label", *rows]))
+    (tmp_path / "own.py").write_text(PIPELINE.format(path=str(path)))
+    options = ["--data", path, "--eps", 0.1, "--categories", 1, "--json"]
+    done = cli("evaluate", f"{tmp_path / 'own.py'}:trees", *options)
+    assert done.code == 0, done.err
+    result = json.loads(done.out)
+    # Only a missing income makes a row bad whatever its home.
+    assert (result["clean_accuracy"], result["robust_accuracy"]) == (1, 0.2)
