@@ -190,6 +190,7 @@ def test_the_user_corrects_a_kind(tmp_path):
         ("a,kind_x,kind_y,kind_z", "1,1,0,0 0,0,1,0 1,0,0,1 0,1,0,0", [("a", "binary"), ("kind", "one-hot")]),
         ("m,f,n,s", "1,0,1,0 0,1,1,0 1,0,0,1", [("m to f", "one-hot"), ("n to s", "one-hot")]),
         ("job_a,job_b,fire", "1,0,0 0,1,0 0,0,1 0,0,0", [("job", "one-hot"), ("fire", "binary")]),
+        ("age,age_low,age_high", "30,1,0 70,0,1", [("age", "number"), ("age_low to age_high", "one-hot")]),
         ("has_a,has_b", "1,1 0,1 0,0", [("has_a", "binary"), ("has_b", "binary")]),
     ],
 )

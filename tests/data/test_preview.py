@@ -57,7 +57,7 @@ def test_a_mistake_gets_one_message(arguments, cause, cli):
 def test_rows_meet_only_in_a_row_that_could_exist(cli, tmp_path):
     put(tmp_path / "train.csv", "count,home,label\n" + "0,own,x\n1,own,y\n0,rent,z\n1,boat,z\n")
     put(tmp_path / "test.csv", "count,home,label\n0,own,x\n")
-    options = ["--data", tmp_path, "--set", "data.kinds=count=whole", "--radii", "1.5,2"]
+    options = ["--data", tmp_path, "--kind", "count=whole", "--radii", "1.5,2"]
     result = cli("preview", *options)
     assert "whole numbers, 0 to 1" in result.err and "3 categories" in result.err
     assert (cells(result.out, "count"), cells(result.out, "home")) == (["±0.75*", "±1"], ["fixed", "fixed"])

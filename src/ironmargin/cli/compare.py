@@ -62,6 +62,7 @@ def compare(
     label_file: options.LabelFile = None,
     header: options.Header = None,
     drop: options.Drop = None,
+    kind: options.Kind = None,
     immutable: options.Immutable = None,
     encoding: options.Encoding = None,
     classes: options.Classes = None,

@@ -32,6 +32,7 @@ def preview(
     label_file: options.LabelFile = None,
     header: options.Header = None,
     drop: options.Drop = None,
+    kind: options.Kind = None,
     immutable: options.Immutable = None,
     encoding: options.Encoding = None,
     classes: options.Classes = None,

@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -27,7 +29,10 @@ def survey(
     """
     cells = dict(zip(names, np.ascontiguousarray(values.T), strict=True))
     columns = [_measure(name, cells[name], training, categories.get(name), kinds.get(name)) for name in names]
-    return Schema.placed(_grouped(columns, cells, kinds)), [column.deviation for column in columns]
+    grouped = list(_grouped(columns, cells, kinds))
+    uses = Counter(column.name for column in grouped)  # a group's stem may be the name of another column
+    named = (replace(c, name=_span(c.categories)) if c.kind == "one-hot" and uses[c.name] > 1 else c for c in grouped)
+    return Schema.placed(named), [column.deviation for column in columns]
 
 
 def _measure(
@@ -96,5 +101,9 @@ def _group(members: Sequence[Column], *, baseline: bool) -> Column:
     names = tuple(column.name for column in members)
     shared = os.path.commonprefix(names)  # noqa: RUF071 (these are no paths)
     stem = shared[: max(0, *map(shared.rfind, _SEPARATORS))]
-    name = stem if stem not in ("", "column") else f"{names[0]} to {names[-1]}"
+    name = stem if stem not in ("", "column") else _span(names)
     return Column(name, "one-hot", 0, names, baseline=baseline)
+
+
+def _span(names: Sequence[str]) -> str:
+    return f"{names[0]} to {names[-1]}"
