@@ -36,6 +36,13 @@ def test_matrices_move_as_under_torchs_own(shape):
     assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()
 
 
+@pytest.mark.parametrize("rank", [1, 8, 64])
+def test_a_wide_matrix_gets_the_plain_iterations_answer_in_float32(rank):
+    matrix = normal(64, rank) * torch.logspace(0, -5, rank) @ normal(rank, 600, seed=1)
+    plain = orthogonalise(matrix.double()[None], allow_bfloat16=False)[0]
+    assert (orthogonalise(matrix, allow_bfloat16=False) - plain).norm() < 2e-4 * plain.norm()
+
+
 def test_a_resumed_run_is_identical_in_either_memory_layout():
     whole = nn.Parameter(normal(8, 4, 3, 3).contiguous(memory_format=torch.channels_last))
     optimiser = Muon([whole])

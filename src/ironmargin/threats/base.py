@@ -228,9 +228,11 @@ class Threat(ABC):
                     f"{list(x.shape[1:])}. For one value a channel, use the shape [channels, 1, 1]."
                 )
         self.check_radius()
-        if not bool(x.isfinite().all()):
+        # Under common bounds the two extremes speak for the batch, and a NaN spreads to them.
+        ends = torch.stack([x.amin(), x.amax()]) if x.numel() and low.ndim == high.ndim == 0 else x
+        if not bool(ends.isfinite().all()):
             raise InputError("The inputs hold NaN or infinity. Remove or fill those values first.")
-        if bool(((x < low - BOUNDS_TOLERANCE) | (x > high + BOUNDS_TOLERANCE)).any()):
+        if bool(((ends < low - BOUNDS_TOLERANCE) | (ends > high + BOUNDS_TOLERANCE)).any()):
             raise InputError(
                 f"Inputs range from {x.min():.4g} to {x.max():.4g}, outside the threat's bounds "
                 f"[{low.min():g}, {high.max():g}]. Pass images in [0, 1] (divide 0..255 by 255), and move any "

@@ -1,6 +1,7 @@
 """Muon (Jordan et al. 2024): momentum whose singular values are all pushed towards one."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -26,11 +27,28 @@ def orthogonalise(matrix: Tensor, allow_bfloat16: bool = True) -> Tensor:
     a, b, c = QUINTIC
     x = matrix / torch.linalg.vector_norm(matrix, dim=(-2, -1), keepdim=True).clamp(min=1e-12)
     x = x.bfloat16() if allow_bfloat16 and has_bfloat16(x.device) else x
+    if x.is_cpu and x.ndim == 2 and x.itemsize >= 4 and x.shape[1] > 2 * len(x):
+        return _through_gram(x)
     multiply_add = torch.addmm if x.ndim == 2 else torch.baddbmm
     for _ in range(ITERATIONS):
         gram = x @ x.mT
         x = multiply_add(x, multiply_add(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _through_gram(x: Tensor) -> Tensor:
+    """The same iteration on the small matrix x·xᵀ, with two products of x's size in place of eight.
+
+    It squares the condition number, which bfloat16 could not bear.
+    """
+    a, b, c = QUINTIC
+    gram, factors = x @ x.T, []
+    for _ in range(ITERATIONS):
+        if factors:
+            gram = factors[0] @ gram @ factors[0]
+        factors.insert(0, torch.addmm(gram, gram, gram, beta=b, alpha=c))
+        factors[0].diagonal().add_(a)
+    return reduce(torch.mm, factors) @ x
 
 
 def orthogonalise_together(matrices: list[Tensor], allow_bfloat16: bool) -> list[Tensor]:
