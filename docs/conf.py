@@ -28,6 +28,7 @@ extensions = [
 ]
 
 myst_heading_anchors = 4  # the same anchors as GitHub's
+myst_enable_extensions = ["deflist"]  # for generated pages only, since GitHub has no such lists
 smartquotes = False  # they would turn --flag into a dash
 default_role = "py:obj"
 add_module_names = False

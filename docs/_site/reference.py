@@ -124,8 +124,8 @@ def _section(prefix, kind, fields):
         ]
         values = " ".join([_values(field.annotation), " and ".join(limits)]).strip()
         facts = f"Takes {values}. Default: {_default(field.default)}.{flags.get(prefix + key, '')}"
-        rows.append((f"`{prefix}{key}`", f"{_escaped(meanings.get(key, ''))}<br>{facts}"))
-    return _table(["Key", "Meaning"], rows)
+        rows.append((f"`{prefix}{key}`", f"{_escaped(meanings.get(key, ''))} <br>{facts}"))
+    return _definitions(rows)
 
 
 def _objective():
@@ -133,21 +133,23 @@ def _objective():
     common = option_names(im.Objective)
     meanings, defaults = _described(im.Objective), inspect.signature(im.Objective).parameters
     rows = [
-        ("`objective.name`", f"A name from the next table.<br>Default: `{DEFAULT_OBJECTIVE}`. Flag: `--objective`.")
+        ("`objective.name`", f"A name from the next table. <br>Default: `{DEFAULT_OBJECTIVE}`. Flag: `--objective`.")
     ]
     for key in common:
-        rows.append((f"`objective.{key}`", f"{_escaped(meanings[key])}<br>Default: {_default(defaults[key].default)}."))
+        rows.append(
+            (f"`objective.{key}`", f"{_escaped(meanings[key])} <br>Default: {_default(defaults[key].default)}.")
+        )
     own = []
     for name, kind in OBJECTIVES.items():
         parameters = inspect.signature(kind).parameters
         options = [f"`{key}` ({_default(parameters[key].default)})" for key in option_names(kind) if key not in common]
-        own.append((f"`{name}`", f"{{py:class}}`~ironmargin.{kind.__name__}`", ", ".join(options)))
+        own.append((f"{{py:class}}`{name} <ironmargin.{kind.__name__}>`", ", ".join(options)))
     return "\n".join(
         [
             "These are the constructors' defaults. The trainer chooses a [cheaper attack](../configuration.md), and an "
             "objective's `trainer_defaults` may change others.\n",
-            _table(["Key", "Meaning"], rows),
-            _table(["Name", "Class", "Its own options, with their defaults"], own),
+            _definitions(rows),
+            _table(["Name", "Its own options, with their defaults"], own),
         ]
     )
 
@@ -177,6 +179,10 @@ def _default(value):
     return f"`{str(value).lower() if isinstance(value, bool) else value}`"
 
 
+def _definitions(rows):
+    return "".join(f"{term}\n: {meaning}\n\n" for term, meaning in rows)
+
+
 def _table(heads, rows):
     lines = [heads, ["---"] * len(heads), *rows]
     return "".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |\n" for line in lines)
@@ -195,14 +201,15 @@ def fill(app, docname, source):
 
 def read_as_plain_text(app, what, name, value, options, lines):
     """Docstrings are written for `help()`: an indented paragraph is a formula, and |x| is an absolute value."""
-    paragraphs, in_sections = [], False
+    # Napoleon would take all before a colon for a type, in a property's first line and under Returns.
+    paragraphs, in_sections = [".. no type"] if what == "property" else [], False
     for paragraph in "\n".join(lines).split("\n\n"):
         in_sections = in_sections or bool(re.match(r"\w+:\n ", paragraph))
         if paragraph.startswith(" ") and not in_sections:
             paragraphs += [".. code-block:: text", paragraph]
         else:
             paragraphs.append(paragraph if ">>> " in paragraph else _escaped(paragraph, r"[*|]|_(?!\w)"))
-    lines[:] = "\n\n".join(paragraphs).split("\n")
+    lines[:] = [":returns:" if line == "Returns:" else line for line in "\n\n".join(paragraphs).split("\n")]
 
 
 def setup(app):

@@ -34,7 +34,8 @@ def max_loss(
     Args:
         logits: The scores h, [B, n], or one logit for two classes, [B].
         y: Class indices, [B], or class probabilities, [B, n], which give the weighted mean over the labels.
-        auxiliary, rho: The function Φ and the scale of its argument, as `auxiliary` takes them.
+        auxiliary: The shape of Φ: "logistic", "margin", "exponential" or a function, as `auxiliary` takes it.
+        rho: The scale of its argument: Φ(t) = shape(t/ρ).
         reduction: "mean", "sum" or "none".
 
     Returns:
@@ -59,7 +60,8 @@ def sum_loss(
     Args:
         logits: The scores h, [B, n], or one logit for two classes, [B].
         y: Class indices, [B], or class probabilities, [B, n], which give the weighted mean over the labels.
-        auxiliary, rho: The function Φ and the scale of its argument, as `auxiliary` takes them.
+        auxiliary: The shape of Φ: "logistic", "margin", "exponential" or a function, as `auxiliary` takes it.
+        rho: The scale of its argument: Φ(t) = shape(t/ρ).
         reduction: "mean", "sum" or "none".
 
     Returns:
@@ -85,7 +87,8 @@ def constrained_loss(
     Args:
         logits: The scores h, [B, n], or one logit for two classes, [B].
         y: Class indices, [B], or class probabilities, [B, n], which give the weighted mean over the labels.
-        auxiliary, rho: The function Φ and the scale of its argument, as `auxiliary` takes them.
+        auxiliary: The shape of Φ: "logistic", "margin", "exponential" or a function, as `auxiliary` takes it.
+        rho: The scale of its argument: Φ(t) = shape(t/ρ).
         reduction: "mean", "sum" or "none".
 
     Returns:
