@@ -166,5 +166,5 @@ def _rounded_up(count: int) -> int:
 def _what_would_settle(needed: int | None, outcome: str, sample: Sample) -> str:
     if needed is None:
         return "The figure lies on the threshold, so no number of examples is likely to settle it."
-    advice = f"--sample {needed}" if needed <= sample.size else f"the data has only {sample.size:,}"
-    return f"If the figure holds, about {needed:,} examples would make it a {outcome} ({advice})."
+    shortage = f", but the data has only {sample.size:,}" if needed > sample.size else ""
+    return f"If the figure holds, a sample of about {needed:,} examples would make it a {outcome}{shortage}."

@@ -76,7 +76,7 @@ class Bench:
             kind="clean",
             key="clean",
             name="clean",
-            title="Nothing changed",
+            title="No attack",
             description="The examples as they are.",
             warnings=[Caution(code=code, message=text) for code, text in result.diagnostics if code not in NEXT_STEPS],
             **checks.figures(result.robust.tolist(), self.candidate.sample),

@@ -162,6 +162,8 @@ class Audit(BaseModel):
         lists: list[Sized] = [self.data.labels, self.data.sources, *(each.right for each in self.measurements)]
         if any(len(each) != self.data.count for each in lists):
             raise ValueError("its lists do not have an entry for each example.")
+        if not {check.measurement for check in self.checks} <= {each.key for each in self.measurements}:
+            raise ValueError("a check has lost its measurement.")
         return self
 
     @property

@@ -43,8 +43,8 @@ def as_summary(audit: Audit) -> str:
 def _newly_wrong(audit: Audit) -> Iterator[str]:
     for each in audit_words.of_kind(audit, "clean", "threat"):
         if each.change and (wrong := each.change.newly_wrong):
-            more = f", and {len(wrong) - NEWLY_WRONG_SHOWN:,} more" if wrong[NEWLY_WRONG_SHOWN:] else ""
-            yield f"{each.name}: {', '.join(map(audit.data.name_of, wrong[:NEWLY_WRONG_SHOWN]))}{more}"
+            more = f"; and {len(wrong) - NEWLY_WRONG_SHOWN:,} more" if wrong[NEWLY_WRONG_SHOWN:] else ""
+            yield f"{each.name}: {'; '.join(map(audit.data.name_of, wrong[:NEWLY_WRONG_SHOWN]))}{more}"
 
 
 def as_junit(audit: Audit) -> str:

@@ -106,13 +106,13 @@ def tables(audit: Audit) -> Iterator[Table]:
         "Proved": [percent(each.proved.value) if each.proved else "" for each in rows] if proofs else [],
     }
     columns = {name: cells for name, cells in columns.items() if cells}
-    protocols = " and ".join(dict.fromkeys(each.protocol for each in rows if each.protocol))
-    caption = f"On {examples(audit)}" + (f", by the {protocols} protocol." if protocols else ".")
+    protocols = " and ".join(dict.fromkeys(f"the {each.protocol} protocol" for each in rows if each.protocol))
+    caption = f"On {examples(audit)}" + (f", by {protocols}." if protocols else ".")
     caption += " A figure with a ? may be far too high." if any(each.next_step for each in rows) else ""
     align = "".join("l" if name in ("Threat", "Worst class") else "r" for name in columns)
     yield Table("Accuracy under attack", caption, list(columns), align, list(zip(*columns.values(), strict=True)))
     if audit.against:
-        yield changes(audit, [each for each in audit.measurements if each.kind != "corruption" or _stands_out(each)])
+        yield changes(audit)
     if levels := severities(audit):
         cells = [
             [
@@ -126,21 +126,22 @@ def tables(audit: Audit) -> Iterator[Table]:
         yield Table("Accuracy on poor pictures", caption, header, "l" + "r" * len(levels), cells)
 
 
-def _stands_out(found: Measurement) -> bool:
-    return found.change is not None and found.change.drop.low > 0
-
-
-def changes(audit: Audit, measurements: list[Measurement]) -> Table:
+def changes(audit: Audit, *, plain: bool = False) -> Table:
+    """With `plain`, each row is named for a reader outside the field."""
     assert audit.against is not None
     rows = []
-    for each in measurements:
+    for each in audit.measurements:
+        if each.kind == "corruption" and not (each.change and each.change.drop.low > 0):
+            continue
         name, now = "none" if each.kind == "clean" else each.name, percent(each.accuracy.value)
+        if plain:
+            name = each.title + {"clean": "", "threat": f" ({name})"}.get(each.kind, f" at severity {each.severity}")
         if change := each.change:
             counts = [f"{len(positions):,}" for positions in (change.newly_wrong, change.newly_right)]
             rows.append([name, percent(change.before), now, *gain(change.drop), *counts])
         else:
             rows.append([name, "not measured", now, "", "", "", ""])
-    caption = "On the same examples. Changes are in percentage points."
+    caption = "Both were tested on the same examples. Changes are in percentage points."
     caption += " A corruption is listed only if it got worse by more than chance." if severities(audit) else ""
     header = ["Threat", "Before", "Now", "Change", "95% interval", "Newly wrong", "Newly right"]
     return Table(f"Against {audit.against.name}", caption, header, "lrrrrrr", rows)
