@@ -4,7 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
-from ironmargin.formatting import SPLITS, counted, percent, points
+from ironmargin.formatting import SPLITS, percent, points
 from ironmargin.reporting.audit import Audit, Figure, Identity, Measurement
 from ironmargin.reporting.tables import Table
 from ironmargin.runtime.tasks import is_imbalanced
@@ -41,8 +41,8 @@ def gloss(found: Measurement, kind: str) -> str:
     if threat["norm"] == "l1":
         return f"That is enough to take {threat['eps']:g} values all {whole}, or more of them a shorter way."
     if threat["norm"] == "l2":
-        each = percent(min(threat["eps"] / 10, 1))
-        return f"That is a shared budget: enough, for example, to move 100 values by {each} of {whole}."
+        each = percent(min(threat["eps"] / 5, 1))
+        return f"That is a shared budget: enough, for example, to move 25 values by {each} of {whole}."
     return ""
 
 
@@ -51,12 +51,17 @@ def headline(audit: Audit) -> str:
     if audit.verdict is None:
         return "No verdict: no thresholds were set, so this audit only reports."
     if audit.verdict == "pass":
-        return f"Pass: the model met {'its one threshold' if total == 1 else f'all {total} thresholds'}."
+        met = {1: "its one threshold", 2: "both thresholds"}.get(total, f"all {total} thresholds")
+        return f"Pass: the model met {met}."
     unsure = counts["cannot tell"]
+
+    def some(count: int) -> str:
+        return "the one check" if total == 1 else f"{count} of {total} checks"
+
     if audit.verdict == "fail":
         rest = f", and {unsure} could not be decided" if unsure else ""
-        return f"Fail: {counts['fail']} of {counted(total, 'check')} failed{rest}."
-    return f"Cannot tell: {unsure} of {counted(total, 'check')} could not be decided, so this is not a pass."
+        return f"Fail: {some(counts['fail'])} failed{rest}."
+    return f"Cannot tell: {some(unsure)} could not be decided, so this is not a pass."
 
 
 def interval(figure: Figure) -> str:
