@@ -65,6 +65,7 @@ def images(tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_the_default_audit_of_images_shows_every_threat_with_a_picture(images):
     audit, shown = Audit.load(images), page(images)
     assert [each.threat["norm"] for each in audit.measurements if each.threat] == ["linf", "l2", "patch", "spatial"]
@@ -74,6 +75,7 @@ def test_the_default_audit_of_images_shows_every_threat_with_a_picture(images):
     assert "guarantee" not in shown.text.lower()  # the theory of the loss has no place beside a proof
 
 
+@pytest.mark.slow
 def test_a_run_is_compared_with_its_export_on_the_same_share_of_its_data(images, cli, tmp_path):
     pytest.importorskip("onnxruntime")
     run, plan = images.parents[1], tmp_path / "plan.yaml"

@@ -22,6 +22,7 @@ def verdicts(folder="out"):
     return {check.name: check.verdict for check in Audit.load(folder).checks}
 
 
+@pytest.mark.slow
 def test_without_thresholds_it_only_reports(audit):
     done = audit("good", "--json", "--eps", 0.52, plan=None)
     result = Audit.load("out")
@@ -185,6 +186,7 @@ def test_a_mistake_in_a_plan_gets_one_message_before_any_attack(audit, monkeypat
     assert not Path("ran").exists() and not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_examples_from_training_undermine_only_a_pass_that_they_could_explain(cli, here):
     np.savez("leaky.npz", x_train=X[::2], y_train=Y[::2], x_test=[*X[1::2], *X[:40:2]], y_test=[*Y[1::2], *Y[:40:2]])
     settings = {

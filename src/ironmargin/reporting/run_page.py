@@ -25,6 +25,9 @@ _ATTACKS = {
     "cells": "Jumps between cells, without gradients",
     "square": "Square, without gradients",
     "random": "Random draws",
+    "positions": "Positions and contents of the patch",
+    "patch-rs": "Patch-RS, without gradients",
+    "grid": "A grid of rotations and shifts",
 }
 
 Record = Mapping[str, Any]
