@@ -134,3 +134,4 @@ def test_a_plan_fixes_the_rules_of_a_table(cli, here):
     assert cli("audit", "models.py:good", "plan.yaml", *options).code == 0
     _, attacked = Audit.load("out").measurements
     assert attacked.right == "1" * 75 + "0" * 25 + "1" * 100  # the rows within 0.5 below the boundary
+    assert "could not touch: b." in page("out").select_one(".gaps").text  # it is whole, and its budget is below 1
