@@ -147,3 +147,15 @@ def test_answers_and_labels_that_cannot_be_read_are_named():
         measured(model.predict)
     with pytest.raises(InputError, match="'maybe' is none of the estimator's"):
         measured(model, data=(X[:2], ["no", "maybe"]))
+
+
+def test_the_search_over_cells_gives_a_model_its_further_inputs():
+    class Step(torch.nn.Module):
+        gives_gradients = False
+
+        def forward(self, x, edge):
+            return torch.stack([0.5 + 0 * edge, (x[:, 0] > edge).float()], 1)
+
+    x, edges, y = torch.full((4, 2), 0.5), torch.tensor([0.55, 0.9, 0.9, 0.58]), torch.zeros(4, dtype=torch.int64)
+    result = im.evaluate(Step(), (x, edges, y), im.Linf(0.1), protocol="pgd40", progress=False)
+    assert result.broken_by == ["cells", None, None, "cells"]

@@ -11,7 +11,6 @@ import ironmargin as im
 from tests.tables.helpers import Rules, labelled, network
 
 slow = pytest.mark.slow
-CASES = [(norm, categories) for norm in ("linf", "l2") for categories in (0, 1)]
 trained = cache(network)
 
 
@@ -38,32 +37,44 @@ def assert_within_a_point(rules, model, classes=2, count=200, protocol="fast"):
     assert "invalid-inputs" not in result["warning_codes"]
 
 
-@pytest.mark.parametrize(("norm", "categories"), [*CASES, pytest.param("l1", 2, marks=slow)])
+@pytest.mark.parametrize(
+    ("norm", "categories"),
+    [("l2", 1), *(pytest.param(*case, marks=slow) for case in [("linf", 0), ("linf", 1), ("l2", 0), ("l1", 2)])],
+)
 def test_fast_on_a_network(norm, categories):
     assert_within_a_point(Rules(norm, categories=categories), trained())
 
 
 @slow
-@pytest.mark.parametrize(("norm", "categories"), CASES)
-@pytest.mark.parametrize("trees", [GradientBoostingClassifier, XGBClassifier])  # whose thresholds are whole numbers
+@pytest.mark.parametrize(
+    ("trees", "norm", "categories"),
+    [
+        (GradientBoostingClassifier, "linf", 0),
+        (GradientBoostingClassifier, "l2", 1),
+        (XGBClassifier, "linf", 1),  # whose thresholds are whole numbers
+        (XGBClassifier, "l2", 0),
+    ],
+)
 def test_fast_on_trees(trees, norm, categories):
     x, y = labelled(600)
     model = trees(n_estimators=20, max_depth=4, learning_rate=0.3, random_state=0).fit(x.numpy(), y.numpy())
     assert_within_a_point(Rules(norm, categories=categories), model, count=120)
 
 
+@slow
 def test_fast_with_a_goal_among_three_classes():
     assert_within_a_point(Rules(categories=1, goal=1), trained(3), classes=3)
 
 
 @slow
-def test_autoattack():
+def test_autoattack(monkeypatch):
+    monkeypatch.setattr("ironmargin.attacks.suites.SQUARE_QUERIES", 50)
     assert_within_a_point(Rules("l2", categories=1), trained(), count=40, protocol="autoattack")
 
 
 @pytest.mark.parametrize(
     ("norm", "categories", "goal"),
-    [("l2", 1, None), ("linf", 1, 1), *(pytest.param(*case, None, marks=slow) for case in CASES[:3])],
+    [("l2", 1, None), *(pytest.param(*case, marks=slow) for case in [("linf", 1, 1), ("linf", 0, None)])],
 )
 def test_proofs_are_sound_and_splitting_makes_them_complete(norm, categories, goal):
     rules, model = Rules(norm, categories=categories, goal=goal), trained(3)

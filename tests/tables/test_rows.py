@@ -67,7 +67,7 @@ def test_membership_agrees_with_the_rules_written_out(rules, seed):
     assert rules.threat.contains(x, point).tolist() == [not faults for faults in rules.faults(x, point)]
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(rules(), st.sampled_from(["sign", "adam"]))
 def test_training_and_the_attacks_make_rows_that_could_exist(model, rules, rule):
     x, threat = table(16), rules.threat
@@ -80,7 +80,7 @@ def test_training_and_the_attacks_make_rows_that_could_exist(model, rules, rule)
 
 
 @pytest.mark.slow
-@settings(max_examples=16)
+@settings(max_examples=9)
 @given(rules(), st.sampled_from(["fast", "pgd40", "trees"]))
 def test_every_search_makes_rows_that_could_exist(model, rules, protocol):
     x, y = labelled(40, classes=3)

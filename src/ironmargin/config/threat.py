@@ -10,7 +10,7 @@ from pydantic import Field, field_validator, model_validator
 from ironmargin.config.table import ColumnRule, over_rows, rules_by_name
 from ironmargin.errors import InputError
 from ironmargin.runtime.user_code import names_code
-from ironmargin.settings import Number, Settings, plain
+from ironmargin.settings import Number, Settings, plain, validated
 
 if TYPE_CHECKING:
     from ironmargin.data import Data
@@ -58,7 +58,9 @@ class ThreatConfig(Settings):
     @field_validator("columns", mode="before")
     @classmethod
     def _by_name(cls, value: Any) -> Any:
-        return rules_by_name(value or {})
+        if not isinstance(rules := rules_by_name(value or {}), dict):
+            return rules
+        return {name: validated(ColumnRule, rule, prefix=name) for name, rule in rules.items()}
 
     @field_validator("goal", mode="before")
     @classmethod
@@ -198,8 +200,8 @@ def layered(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, A
     kept = _inherited(earlier, later)
     if later.get("plain") or later.get("record") or all(map(names_code, later.get("spec") or ["linf"])):
         kept = {key: value for key, value in kept.items() if key not in _RULES}
-    elif any(map(later.get, _RULES)):
-        kept.pop("plain", None)
+    elif kept.get("plain") and any(map(later.get, _RULES)):
+        del kept["plain"]
     columns = [rules_by_name(section.get("columns") or {}) for section in (kept, later)]
     is_added = all(rules and isinstance(rules, dict) for rules in columns)
     return {**kept, **later} | ({"columns": columns[0] | columns[1]} if is_added else {})

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ironmargin.evaluation import Evaluation
 from ironmargin.reporting.notebook import run_summary
 from ironmargin.runs.directory import RunDirectory
+from ironmargin.threats import Threat, threat_from_dict
 from ironmargin.workflows.run_data import run_data
 
 
@@ -38,6 +39,11 @@ class Run:
     metrics: list[dict[str, Any]] = field(repr=False)
     evaluation: Evaluation | None = field(repr=False)
     _data: Any = field(default=None, repr=False, compare=False, kw_only=True)  # what came from Python
+
+    @property
+    def threat(self) -> Threat:
+        """The threat that it was trained for, to measure other models under."""
+        return threat_from_dict(RunDirectory(self.path).read_manifest().threat)
 
     def split(self, name: str) -> tuple[Tensor, Tensor]:
         """The examples of one split, prepared as the model takes them and not augmented.
