@@ -22,6 +22,7 @@ from ironmargin.errors import InputError
 from ironmargin.losses.scores import at_label, margin
 from ironmargin.runtime.batch import Batch
 from ironmargin.runtime.borrow import Classifier
+from ironmargin.runtime.devices import has_float64
 from ironmargin.runtime.fingerprints import digest
 from ironmargin.threats import Lp
 from ironmargin.threats.table import goal_of
@@ -47,11 +48,11 @@ class Prover:
         if first.extras:
             raise InputError("Bounds take a model of one input. Wrap it in a module that supplies the others.")
         self.forward, self.threat, x = forward, threat, first.x
-        self._device = torch.device("cpu") if x.device.type == "mps" else x.device  # which has no float64
+        self._device = x.device if has_float64(x.device) else torch.device("cpu")
         with torch.no_grad():
             network, _ = trace(forward, x[[0, -1]])
-        _refuse_one_probability(network, x[:2])
         self._exact, self._quick = (network.to(each, self._device) for each in (torch.float64, dtype))
+        _refuse_one_probability(self._exact, x[:2].to(self._device))
         self._quick_dtype, self.n_classes, self.work = dtype, network.n_classes, crown.work(network)
         self.goal = goal_of(threat)
         if self.goal is not None:
