@@ -45,7 +45,8 @@ def examine_run(
     manifest = directory.read_manifest()
     guarantee = declared(directory.read_config()["objective"], manifest).guarantee
     result = {"n_classes": len(manifest.class_names), "guarantee": statement(guarantee, path)}
-    if manifest.own_objective or isinstance(threat_from_dict(manifest.threat), StoredThreat):
+    parts = threat_from_dict(manifest.threat).parts
+    if manifest.own_objective or any(isinstance(part, StoredThreat) for part in parts):
         return result | {"not_measured": NEEDS_CODE}
     run = open_run(path, model=model)
     return result | {"measured": _measure(run, guarantee.factor, sample=sample, data=data, seed=seed, device=device)}
