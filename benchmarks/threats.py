@@ -87,7 +87,7 @@ def main() -> None:
 
     rows = []
     arms = [("ordinary", ordinary, threat) for threat in (PATCH, SPATIAL, UNION)]
-    for name, run, threat in [*arms, *((name, run, run.threat) for name, run in runs.items())]:
+    for name, run, threat in [*arms, *((name, runs[name], threat) for name, threat in TRAINED_FOR.items())]:
         model = run.model.requires_grad_(False)
         result = im.evaluate(model, (x, y), threat, progress=False)
         keys = ("threat_name", "protocol", "examples", "clean_accuracy", "robust_accuracy", "stages", "calls")

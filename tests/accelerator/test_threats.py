@@ -23,13 +23,13 @@ def test_a_training_step_never_waits(simulator, train_on):
     ("attack", "threat"),
     [
         (partial(search_poses, grid=(31, 9, 9), rounds=0), im.Spatial(2, 0.05)),
-        (partial(search_patch_randomly, queries=400), im.Patch(1)),
+        (partial(search_patch_randomly, queries=800), im.Patch(1, scale=[1, 0, 0, 0, 0, 0])),
     ],
 )
 def test_a_search_seldom_waits(simulator, attack, threat):
     search, steps = searched(attack, threat, DEVICE, simulator)
     assert simulator.waits.total() <= steps / 4
-    assert search.found.any() and threat.contains(search.x, search.x_adv).all()
+    assert 0 < search.found.sum() < len(search.x) and threat.contains(search.x, search.x_adv).all()
 
 
 def test_a_union_and_corruptions_are_measured_on_the_device():

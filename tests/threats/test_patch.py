@@ -47,6 +47,7 @@ def test_queries_catch_a_model_whose_gradients_mislead():
     model, x, y = linear_problem(4)
     result = im.evaluate(lambda x: 2 * model(x.detach()) - model(x), (x, y), im.Patch(2), progress=False)
     assert "patch-rs" in result.broken_by and result.may_be_too_high
+    assert "autoattack" not in repr(result)  # which would be refused
 
 
 @pytest.mark.parametrize(

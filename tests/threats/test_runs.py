@@ -13,7 +13,6 @@ BRIEF = "--data digits --model mlp --epochs 1 --set evaluation.limit=12 --set va
 def test_a_union_is_trained_stored_and_evaluated_again(tmp_path, cli):
     parts = "--threat spatial:20,1 --threat patch:2 --set threat.train_on=random --set evaluation.protocol=pgd40"
     trained = cli("train", *BRIEF.split(), *parts.split(), "--out", tmp_path)
-    print(trained.out, trained.err)
     assert trained.code == 0 and "under one part at random" in trained.out + trained.err
     threat = im.Union(im.Spatial(20, 1), im.Patch(2), train_on="random")
     result = im.Evaluation.load(tmp_path)
@@ -35,6 +34,6 @@ def test_an_instance_is_trained_and_resumed(tmp_path, threat, steps, radii):
     settings = {"data": "digits", "model": "mlp", "training.epochs": 1, "validation.examples": 0}
     settings |= {"evaluation.limit": 12, "evaluation.protocol": "pgd40"}
     run = im.train(settings, out=tmp_path, threat=threat, progress=False, report=False)
-    assert run.history[0]["attack_steps"] == steps and list(run.evaluation.curve)[:5] == radii
-    assert im.train(out=tmp_path, resume=True, progress=False, report=False).threat == threat
+    assert run.metrics[0]["attack_steps"] == steps and list(run.evaluation.curve)[:5] == radii
+    assert im.train(out=tmp_path, resume=True, progress=False, report=False).evaluation.threat == threat
     assert read_tensors(next(tmp_path.rglob("examples.safetensors")))["holds_at_8_bits"].float().mean() > 0.5

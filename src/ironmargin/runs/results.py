@@ -186,4 +186,9 @@ class EvaluationRecord(Result):
         if not self.may_be_too_high:
             return None
         step = next(NEXT_STEPS[code] for code in self["warning_codes"] if code in NEXT_STEPS)
-        return _OWN_ATTACK if step == _AUTOATTACK and self.protocol in ("autoattack", "reference") else step
+        can_escalate = self.protocol not in ("autoattack", "reference") and self["threat"]["norm"] in (
+            "linf",
+            "l2",
+            "l1",
+        )
+        return _OWN_ATTACK if step == _AUTOATTACK and not can_escalate else step

@@ -31,7 +31,7 @@ from ironmargin.runtime.devices import device_of
 from ironmargin.runtime.fingerprints import weights_digest
 from ironmargin.runtime.world import World
 from ironmargin.settings import format_radius, parse_number
-from ironmargin.threats import Threat
+from ironmargin.threats import Patch, Spatial, Threat
 from ironmargin.threats.lp import is_lp
 from ironmargin.workflows.proofs import add_proof, obstacle_to_proof
 from ironmargin.workflows.table_results import adversarial_table, influence
@@ -177,8 +177,9 @@ def _radii(config: EvaluationConfig, threat: Threat) -> tuple[float, ...]:
     for multiple in CURVE_MULTIPLES if threat.eps else ():
         radius = multiple * threat.eps if is_fraction else float(f"{multiple * threat.eps:.6g}")  # 0.3, not 76.5/255
         with suppress(InputError):  # a radius that covers the whole input range
-            threat.with_eps(radius).check_radius()
-            radii.append(radius)
+            resized = threat.with_eps(radius)  # a patch rounds it to whole pixels
+            resized.check_radius()
+            radii.append(resized.eps)
     return tuple(radii)
 
 
@@ -266,6 +267,14 @@ def _examples(result: Evaluation, rows: Tensor, chosen: Split, model: nn.Module,
                 each = [influence(verifier, data.schema, *example) for example in zip(x, x_adv, y, strict=True)]
                 examples["influence"] = torch.stack(each)
             else:
-                answer, _ = verifier.verify(Batch(x, y), (x_adv * 255).round() / 255, result.threat)
-                examples["holds_at_8_bits"] = answer.predicted != y
+                examples["holds_at_8_bits"] = _holds_at_8_bits(verifier, Batch(x, y), x_adv, result.threat)
     return examples
+
+
+def _holds_at_8_bits(verifier: Verifier, batch: Batch, x_adv: Tensor, threat: Threat) -> Tensor:
+    """Rounding may take an image beyond a radius. A sticker or a tilt stays what it was."""
+    rounded = (x_adv * 255).round() / 255
+    is_allowed = torch.zeros_like(batch.y, dtype=torch.bool)
+    for part in threat.parts:
+        is_allowed |= part.contains(batch.x, x_adv if isinstance(part, Patch | Spatial) else rounded)
+    return is_allowed & (verifier.answer(batch.at(rounded)).predicted != batch.y)
