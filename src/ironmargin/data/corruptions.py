@@ -111,7 +111,7 @@ def corrupt(
 
     Example:
         >>> images = torch.rand(4, 3, 32, 32)
-        >>> torch.equal(corrupt(images, "noise", 3)[2:], corrupt(images[2:], "noise", 3, indices=[2, 3]))
+        >>> torch.equal(im.corrupt(images, "noise", 3)[2:], im.corrupt(images[2:], "noise", 3, indices=[2, 3]))
         True
     """
     check_corruption(corruption, severity)

@@ -114,7 +114,7 @@ def evaluate_corruptions(
     Example:
         >>> images, labels = torch.tensor([0.2, 0.4]).view(2, 1, 1, 1).expand(2, 1, 8, 8), torch.tensor([0, 0])
         >>> is_bright = lambda x: x.mean((1, 2, 3))[:, None] - 0.5
-        >>> result = evaluate_corruptions(is_bright, (images, labels), progress=False)
+        >>> result = im.evaluate_corruptions(is_bright, (images, labels), progress=False)
         >>> result.accuracy["brightness", 1], result.accuracy["brightness", 3]
         (1.0, 0.5)
     """

@@ -26,7 +26,7 @@ class Patch(Threat):
         >>> images = torch.zeros(2, 1, 8, 8)
         >>> covered = images.clone()
         >>> covered[0, :, 2:5, 2:5] = covered[1, :, 2:6, 2:5] = 1
-        >>> Patch(3).contains(images, covered).tolist()
+        >>> im.Patch(3).contains(images, covered).tolist()
         [True, False]
     """
 

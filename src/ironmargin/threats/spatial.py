@@ -27,8 +27,8 @@ class Spatial(Threat):
 
     Example:
         >>> images = torch.rand(2, 3, 16, 16)
-        >>> moved = Spatial(30, 3).move(images, torch.tensor([[12.5, 1, -2], [40, 0, 0]]))
-        >>> Spatial(degrees=30, pixels=3).contains(images, moved).tolist()
+        >>> moved = im.Spatial(30, 3).move(images, torch.tensor([[12.5, 1, -2], [40, 0, 0]]))
+        >>> im.Spatial(degrees=30, pixels=3).contains(images, moved).tolist()
         [True, False]
     """
 

@@ -23,7 +23,7 @@ class Union(Threat):
             attacks each batch under one part, at the cost of training for that part alone.
 
     Example:
-        >>> threat, x = Union(im.Linf(0.1), im.L1(0.5)), torch.zeros(3, 4)
+        >>> threat, x = im.Union(im.Linf(0.1), im.L1(0.5)), torch.zeros(3, 4)
         >>> changes = torch.tensor([[0.1, 0.1, 0.1, 0.1], [0.5, 0, 0, 0], [0.5, 0.1, 0.1, 0.1]])
         >>> threat.contains(x, x + changes).tolist()
         [True, True, False]
