@@ -71,6 +71,9 @@ class OnDevice(Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    def untyped_storage(self):
+        return self.held.untyped_storage()
+
     def numpy(self, *, force=False):
         if not force:
             raise DeviceError("NumPy cannot read a tensor on an accelerator.")
@@ -98,6 +101,8 @@ class _Generator(torch.Generator):
 
 class Simulator(TorchDispatchMode):
     """`operators` counts launches, and `waits` the host's waits by the line of ironmargin that caused them."""
+
+    has_float64 = False
 
     def __init__(self):
         super().__init__()
@@ -134,6 +139,8 @@ class Simulator(TorchDispatchMode):
         if _launches(func):
             self.operators[func] += 1
         result = func(*plain, **options | ({"device": CPU} if kwargs.get("device") else {}))
+        if not self.has_float64 and getattr(result, "dtype", None) == torch.float64:
+            raise DeviceError(f"{func} made a float64 tensor, which MPS cannot, at {_caller()}.")
         return _each(partial(_placed, func, ours), result) if arrives else result
 
 
@@ -150,8 +157,6 @@ def _launches(func):
 
 
 def _placed(func, given, held):
-    if held.dtype == torch.float64:
-        raise DeviceError(f"{func} made a float64 tensor, which MPS does not have.")
     if id(held) not in given or not func._schema.is_mutable:
         return OnDevice(held)
     tensor = given[id(held)]
@@ -186,10 +191,19 @@ def _caller():
     return "outside ironmargin"
 
 
-def _autocast(operator, *args):
-    dtype = torch.get_autocast_dtype(DEVICE.type)
+def _autocast(casts, operator, *args):
+    """As torch's own does, it casts a trainable weight once for all the passes in a region."""
+
+    def narrowed(tensor):
+        dtype = torch.get_autocast_dtype(DEVICE.type)
+        if not (tensor.is_leaf and tensor.requires_grad and torch.is_autocast_cache_enabled()):
+            return tensor.to(dtype)
+        if id(tensor) not in casts:
+            casts[id(tensor)] = tensor, tensor.to(dtype)
+        return casts[id(tensor)][1]
+
     with torch.autocast(DEVICE.type, enabled=False):
-        return operator(*_each(lambda tensor: tensor.to(dtype), args))
+        return operator(*_each(narrowed, args))
 
 
 @contextmanager
@@ -198,8 +212,10 @@ def simulated():
     with ExitStack() as stack:
         kernels, others = (stack.enter_context(torch.library._scoped_library(name, "IMPL")) for name in ("aten", "_"))
         others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+        casts, clear = {}, torch.clear_autocast_cache
+        stack.enter_context(mock.patch("torch.clear_autocast_cache", lambda: casts.clear() or clear()))
         for operator in (aten.conv2d.default, aten.linear.default, aten.matmul.default):
-            kernels.impl(operator, partial(_autocast, operator), "AutocastPrivateUse1")
+            kernels.impl(operator, partial(_autocast, casts, operator), "AutocastPrivateUse1")
         # CUDA and MPS have one kernel for this, where PyTorch's stand-in would launch five.
         kernels.impl(aten.silu_backward.default, torch.library.fallthrough_kernel, "PrivateUse1")
         stack.enter_context(mock.patch("torch.Generator", _Generator))

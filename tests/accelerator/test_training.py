@@ -12,27 +12,17 @@ from ironmargin.runtime.world import World
 from ironmargin.training import batches
 from ironmargin.training.step import Stepper
 from ironmargin.workflows.plan import make_plan
+from tests.accelerator.counts import count_a_step
 from tests.accelerator.simulator import DEVICE
 from tests.training.helpers import assert_same_weights, quick, stateful_network
 
 
-def images(count=30, side=32):
-    return torch.randint(256, (count, 3, side, side), dtype=torch.uint8), torch.arange(count) % 10
-
-
-def count_a_step(simulator, settings, data):
-    """The fourth, by when everything that is done once has been done."""
-    small = {"data.source": "python", "training.batch_size": 4, "validation.examples": 10, "evaluation.split": "none"}
-    plan = make_plan(parse_config(read_config(settings, small)), given=data)
-    with plan.ready(World(device=DEVICE)) as (stepper, source):
-        for step in range(4):
-            simulator.reset()
-            stepper(step, source.at(step), stepper.schedule.objective_at(step, []))
-
-
-def test_a_step_of_the_quick_recipe_never_waits(simulator):
-    count_a_step(simulator, "cifar10-quick", images())
-    assert not simulator.waits
+# The figures are those of version 0.1.0, by counts.py.
+@pytest.mark.parametrize(("precision", "released"), [("float32", 629), ("bfloat16", 681)])
+def test_a_step_of_the_quick_recipe_never_waits_and_has_a_third_fewer_operators(simulator, precision, released):
+    operators, waits = count_a_step(simulator, read_config("cifar10-quick", {"training.precision": precision}))
+    assert not waits
+    assert operators <= released * 2 / 3
 
 
 @pytest.mark.slow
@@ -46,14 +36,12 @@ def test_a_step_of_the_quick_recipe_never_waits(simulator):
     ],
 )
 def test_no_other_step_waits(simulator, settings):
-    count_a_step(
-        simulator, {"model": "cnn", "threat.eps": 0.03, "objective.attack_steps": 1} | settings, images(side=8)
-    )
-    assert not simulator.waits
+    brief = {"model": "cnn", "threat.eps": 0.03, "objective.attack_steps": 1}
+    assert not count_a_step(simulator, brief | settings, side=8)[1]
 
 
 def test_examples_too_many_for_the_device_travel_as_bytes(monkeypatch):
-    data = images(side=8)
+    data = torch.randint(256, (30, 3, 8, 8), dtype=torch.uint8), torch.arange(30) % 10
     plan = make_plan(
         parse_config(read_config({"data": "python", "threat.eps": 0.03, "training.batch_size": 4})), given=data
     )

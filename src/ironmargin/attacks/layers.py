@@ -120,6 +120,12 @@ class QuickLayers(Flattening):
         self.compiles = False  # whether torch.compile is ours. A model's own is left alone.
         self.affines = _affines(survey.norms)  # keyed by id, since torch.compile cannot look up a tensor
         self.layers: dict[int, tuple[Layer, Any, Any]] = {}  # with its weight and bias, wide and narrow
+        casts: list[tuple[Tensor, Tensor]] = []
+
+        def to_narrow(wide: Tensor) -> Tensor:
+            casts.append((torch.empty_like(wide, dtype=narrow), wide))
+            return casts[-1][0]
+
         for layer in survey.layers:
             weight, bias = layer.weight, layer.bias
             if layer.norm is not None:
@@ -130,8 +136,10 @@ class QuickLayers(Flattening):
                 weight = weight.contiguous(memory_format=torch.channels_last)
             narrowed = weight, bias
             if narrow is not None and weight.dtype == torch.float32:
-                narrowed = weight.to(narrow), None if bias is None else bias.to(narrow)
+                narrowed = to_narrow(weight), None if bias is None else to_narrow(bias)
             self.layers[id(layer.weight)] = layer, (weight, bias), narrowed
+        if casts:  # all in one launch
+            torch._foreach_copy_(*zip(*casts, strict=True))
         self.awaited: dict[int, tuple[Tensor, Tensor]] = {}  # for each norm: the input it should get, and its output
         self.unread: list[weakref.ref[Tensor]] = []
 

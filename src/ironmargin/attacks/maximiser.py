@@ -89,13 +89,13 @@ def maximise(
     for index, size in enumerate(step_sizes):
         point = x_adv.detach().requires_grad_()
         with torch.enable_grad():
-            total = (first_score if index == 0 and first_score else score)(point).sum()
-        if not total.requires_grad:
+            values = (first_score if index == 0 and first_score else score)(point)
+        if not values.requires_grad:
             raise InputError(
                 "No gradient reaches the inputs, so they cannot be attacked. Remove torch.no_grad() and detach() from "
                 'the model\'s forward pass; for a loss with no gradient, set attack_maximises="margin".'
             )
-        (gradient,) = torch.autograd.grad(total, point)
+        (gradient,) = torch.autograd.grad(values, point, torch.ones_like(values))
         x_adv = step(x_adv, gradient, size * threat.eps)
     return x_adv
 

@@ -125,6 +125,10 @@ class Search:
             self.offer(*(torch.cat(parts) for parts in zip(*picked, strict=True)))
         return both[len(owner) :].view(flags.shape)
 
+    def standing(self) -> Tensor:
+        """The indices of the examples that are not known to be broken. It is a `fetch`."""
+        return send(self.fetch(self.error < 1).nonzero().squeeze(1), self.x.device)
+
     def settle(self) -> None:
         """Check every point that is still held."""
         if self._held:

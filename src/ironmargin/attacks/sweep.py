@@ -9,7 +9,6 @@ from torch import Tensor
 from ironmargin.attacks.scores import lead, targeted_lead
 from ironmargin.attacks.search import Block, Search
 from ironmargin.attacks.target import pick
-from ironmargin.runtime.devices import send
 from ironmargin.threats.geometry import peak_normalised
 from ironmargin.threats.regions import Ball
 
@@ -140,12 +139,12 @@ def best_of_draws(block: Block, *, draws: int) -> None:
 
 def search_randomly(search: Search, *, draws: int) -> None:
     """Try random points of the set. It is all that can be done under a threat that has no projection."""
-    standing = (search.error < 1).nonzero().squeeze(1)
+    standing = search.standing()
     for _ in range(draws):
         if not len(standing):
             break
         points, y = search.threat.sample(search.x[standing], generator=search.generator), search.y[standing]
         suspect = search.target.read(points, y, y, lead, gradient=False, extras=pick(search.extras, standing)).suspect
         if search.consider(standing, points, suspect):
-            standing = send(search.fetch(search.error < 1).nonzero().squeeze(1), standing.device)
+            standing = search.standing()
     search.settle()

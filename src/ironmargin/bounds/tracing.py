@@ -17,6 +17,7 @@ from ironmargin.bounds.network import Network, simplified
 from ironmargin.bounds.pooling import MaxPool
 from ironmargin.bounds.recording import Call, Recording, Variable, unsupported
 from ironmargin.errors import InputError
+from ironmargin.runtime.devices import has_float64
 
 
 def trace(forward: Callable[[Tensor], Tensor], x: Tensor, *, training: bool = False) -> tuple[Network, Tensor]:
@@ -44,7 +45,8 @@ class _Builder:
     def __init__(self, recording: Recording, dtype: torch.dtype, training: bool) -> None:
         self._calls, self._results, self._dtype, self._training = recording.calls, recording.results, dtype, training
         x = self._results[-1]
-        self._batch, self._device = x.shape[0], x.tensor.device
+        self._batch, home = x.shape[0], x.tensor.device
+        self._device = home if training or has_float64(home) else torch.device("cpu")
         self._layers: list[Layer] = [Input((), x.shape[1:], x.shape[1:])]
         self._positions = {-1: 0}
 
@@ -92,9 +94,7 @@ class _Builder:
     def _constant(self, value: Any) -> Any:
         self._require(not isinstance(value, Variable), "of two tensors that both depend on the input")
         if isinstance(value, Tensor):
-            return (
-                value.to(self._device, self._dtype) if self._training else value.detach().to(self._device, self._dtype)
-            )
+            return (value if self._training else value.detach()).to(self._device).to(self._dtype)
         return None if value is None else torch.tensor(value, dtype=self._dtype, device=self._device)
 
     def _append(self, kind: type[Layer], sources: tuple[int, ...], *options: Any) -> int:

@@ -63,7 +63,7 @@ class Config(Settings):
     Attributes:
         about: A recipe's description of itself. It does not affect training.
         seed: The seed of everything random, apart from the split of the data.
-        device: `cpu`, `cuda` or `cuda:N`. `auto` takes CUDA when it is present.
+        device: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes a GPU when there is one.
     """
 
     about: dict[str, Any] | None = None

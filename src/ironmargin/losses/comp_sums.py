@@ -20,6 +20,8 @@ def _from_surprise(surprise: Tensor, k: float) -> Tensor:
     if k == 0:
         return surprise
     exponent = k * surprise
+    if abs(k) >= 0.1:
+        return exponent.expm1() / k
     small = exponent.abs() < 1e-4  # where k·s could underflow although s does not
     near = exponent.masked_fill(~small, 0)
     return torch.where(small, surprise * (1 + near / 2 * (1 + near / 3)), exponent.expm1() / k)
@@ -27,14 +29,14 @@ def _from_surprise(surprise: Tensor, k: float) -> Tensor:
 
 def _surprise(logits: Tensor, y: Tensor) -> Tensor:
     # Through the rivals' sum, since 1 + that sum rounds to 1 when y leads by far.
-    rivals = (logits - at_label(logits, y)).masked_fill(is_label(logits, y), -math.inf).logsumexp(1)
-    return -nn.functional.logsigmoid(-rivals)
+    rivals = (logits - at_label(logits, y)).scatter(1, y.long().unsqueeze(1), -math.inf).logsumexp(1)
+    return nn.functional.softplus(rivals, threshold=40)  # beyond which even float64 gives `rivals` itself
 
 
 def _capped(surprise: Tensor, k: float, limit: float) -> Tensor:
     if limit == math.inf:
         return _from_surprise(surprise, k)
-    return _from_surprise(surprise.clamp_max(limit), k) + math.exp(k * limit) * (surprise - limit).relu()
+    return _from_surprise(surprise.clamp_max(limit), k).add((surprise - limit).relu(), alpha=math.exp(k * limit))
 
 
 class _CompSum(torch.autograd.Function):
@@ -54,12 +56,12 @@ class _CompSum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
         logits, y = ctx.saved_tensors
-        label = is_label(logits, y)
+        label = y.long().unsqueeze(1)
         exponent = logits.log_softmax(1)
         if ctx.k != 0:
-            exponent = exponent + ctx.k * _surprise(logits, y).clamp_max(ctx.limit).unsqueeze(1)
-        slopes = exponent.masked_fill(label, -math.inf).exp()
-        return upstream.unsqueeze(1) * torch.where(label, -slopes.sum(1, keepdim=True), slopes), None, None, None
+            exponent = exponent.sub(at_label(exponent, y).clamp_min(-ctx.limit), alpha=ctx.k)
+        slopes = exponent.scatter(1, label, -math.inf).exp()
+        return upstream.unsqueeze(1) * slopes.scatter(1, label, -slopes.sum(1, keepdim=True)), None, None, None
 
 
 def each_comp_sum(logits: Tensor, y: Tensor, *, tau: float, exponent_cap: float = math.inf) -> Tensor:

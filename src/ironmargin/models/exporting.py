@@ -115,6 +115,9 @@ def write_onnx(source: Exportable, path: Path) -> Runner:
 def write_program(source: Exportable, path: Path) -> Runner:
     traced = _traced(source)
     traced.example_inputs = None  # they are the user's data
+    # Every cast in the model leaves a check that its tensor is on the CPU, which would fail on a GPU.
+    for check in traced.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+        traced.graph.erase_node(check)
     with _in_one_write(path) as file:
         torch.export.save(traced, file, extra_files={"ironmargin.json": json.dumps(source.description)})
     with path.open("rb") as file:

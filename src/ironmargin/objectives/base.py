@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import nll_loss
 
 from ironmargin.attacks.frozen import fast_form, training_form
 from ironmargin.attacks.goal import check_goal, is_attacked
 from ironmargin.attacks.maximiser import RULES, PointLoss, maximise
 from ironmargin.errors import InputError, IronmarginWarning, check_choice
-from ironmargin.losses.scores import at_label, check_labels, margin, smoothed
+from ironmargin.losses.scores import check_labels, margin, smoothed
 from ironmargin.losses.soft_labels import expected, over_labels, takes_probabilities
 from ironmargin.objectives.context import Context, Inputs, Pass, RunState, passes_of, unpack
 from ironmargin.runtime.guards import Model, attacking, owner_of, rewinding_randomness, side_pass, weight_dtype
@@ -34,7 +35,7 @@ Kind = TypeVar("Kind", bound="Objective")
 def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
     """−log softmax_y for each example, for class indices or probabilities."""
     log_p = logits.log_softmax(1)
-    return -expected(y, log_p) if y.is_floating_point() else -at_label(log_p, y).squeeze(1)
+    return -expected(y, log_p) if y.is_floating_point() else nll_loss(log_p, y.long(), reduction="none")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from ironmargin.errors import InputError, check_choice
 from ironmargin.losses import auxiliaries
 from ironmargin.losses.auxiliaries import EXPONENT_CAP, Auxiliary, capped_exponential
 from ironmargin.losses.comp_sums import each_comp_sum
-from ironmargin.losses.scores import centred, differences, margin, margins, of_margin, rivals, sum_over_rivals
+from ironmargin.losses.scores import at_label, centred, differences, margin, margins, of_margin, rivals, sum_over_rivals
 from ironmargin.losses.soft_labels import expected, over_labels, takes_probabilities
 from ironmargin.objectives.base import Objective
 from ironmargin.settings import check_flag, check_number
@@ -34,7 +34,8 @@ class _Smooth(Objective):
 
     def _movement(self, before: Tensor, after: Tensor, y: Tensor) -> Tensor:
         """The vector, [B, k], whose length is the smooth term."""
-        return differences(after - before, y)
+        change = after - before
+        return at_label(change, y) - change  # the label's own entry is 0, which is cheaper to keep than to drop
 
     def _squared_lengths(self, before: Tensor, after: Tensor) -> Tensor:
         """The squared length of `_movement` under every label, [B, n]."""

@@ -1,6 +1,7 @@
 """Borrow a model for an attack or a second pass, and hand it back as it came, also after an exception."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -67,7 +68,11 @@ def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
                 module.train(training)
 
 
-def _set_buffers(module: nn.Module, buffers: dict[str, Tensor]) -> None:
+def _is_plain_norm(module: nn.Module) -> bool:
+    return isinstance(module, _BatchNorm) and type(module).forward is _BatchNorm.forward
+
+
+def _set_buffers(module: nn.Module, buffers: Mapping[str, Tensor | None]) -> None:
     for name, buffer in buffers.items():  # TorchScript's table has no update()
         module._buffers[name] = buffer
 
@@ -78,6 +83,14 @@ def side_pass(model: Model) -> Iterator[None]:
 
     A BatchNorm layer in training mode still normalises with the batch's statistics.
     """
+    unfilled: defaultdict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+    def copied(buffer: Tensor) -> Tensor:
+        if buffer.is_cpu or buffer.requires_grad or buffer.layout != torch.strided:
+            return buffer.clone()
+        unfilled[buffer.dtype].append((copy := torch.empty_like(buffer), buffer))
+        return copy
+
     with ExitStack() as stack:
         for module in _modules(model):
             if isinstance(module, DistributedDataParallel) and "forward" not in vars(module):
@@ -87,7 +100,11 @@ def side_pass(model: Model) -> Iterator[None]:
                 # The passes write to copies, so graphs that hold the originals stay valid too.
                 buffers = {name: buffer for name, buffer in module._buffers.items() if buffer is not None}
                 stack.callback(_set_buffers, module, buffers)
-                _set_buffers(module, {name: buffer.clone() for name, buffer in buffers.items()})
+                # With a momentum, BatchNorm never reads its count of batches, and without the count it keeps none.
+                idle = "num_batches_tracked" if _is_plain_norm(module) and module.momentum else ""
+                _set_buffers(module, {name: None if name == idle else copied(each) for name, each in buffers.items()})
+        for pairs in unfilled.values():  # one launch for each type
+            torch._foreach_copy_(*zip(*pairs, strict=True))
         yield
 
 

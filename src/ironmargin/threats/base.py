@@ -161,8 +161,9 @@ class Threat(ABC):
         """Climb the gradient from x_adv by a step of `size` (a number, or [B]) in the units of eps, and project."""
         if not self._defines("direction"):
             return self._step_towards_extreme(x, x_adv, gradient, size)
-        length = per_example(size, x) if isinstance(size, Tensor) else size
-        return self.project(x, x_adv + length * self.direction(gradient))
+        if isinstance(size, Tensor):
+            return self.project(x, x_adv + per_example(size, x) * self.direction(gradient))
+        return self.project(x, x_adv.add(self.direction(gradient), alpha=size))
 
     def _step_towards_extreme(self, x: Tensor, x_adv: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
         length = per_example(size, x) if isinstance(size, Tensor) else size

@@ -72,7 +72,7 @@ class Lp(Threat):
     def project(self, x: Tensor, x_adv: Tensor) -> Tensor:
         """The nearest point for p = 1, 2 and ∞, in units of the scale. For other p, it shrinks towards x."""
         if self.p == math.inf:  # two clamps, which need no `Ball` to be set up at each training step
-            radius = self.eps * self.unit(x)
+            radius = self.eps if self.scale is None else self.eps * self.unit(x)
             return x_adv.clamp(x - radius, x + radius).clamp_(*self.limits(x))
         if self.eps == 0:
             return x.clone()

@@ -3,7 +3,7 @@
 torch's GradScaler judges each optimiser apart, and waits for the device unless every one of them is fused.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -20,12 +20,11 @@ class LossScale:
         self.value = torch.full((), FIRST_SCALE, device=device)
         self._calm_steps = torch.zeros((), device=device)
 
-    def unscale(self, parameters: Sequence[nn.Parameter]) -> Tensor:
+    def unscale(self, gradients: list[Tensor]) -> Tensor:
         """Bring the gradients to their true size, and adapt. Gives 1 if the step is to be skipped, and otherwise 0.
 
         The gradients of a skipped step are zero.
         """
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         skipped = ~nn.utils.get_total_norm(gradients).isfinite() & (self.value > LEAST_SCALE)
         torch._foreach_div_(gradients, self.value)
         for gradient in gradients:

@@ -61,8 +61,8 @@ def orthogonalise_together(matrices: list[Tensor], allow_bfloat16: bool) -> list
         stacks.setdefault(max(1 << (min(matrix.shape) - 1).bit_length(), SMALL_SIDE), []).append(index)
     results = list(matrices)
     for indices in stacks.values():
-        shapes = [sorted(matrices[index].shape) for index in indices]
-        stack = matrices[0].new_zeros(len(indices), *map(max, zip(*shapes, strict=True)))
+        rows, columns = (max(side(matrices[index].shape) for index in indices) for side in (min, max))
+        stack = matrices[0].new_zeros(len(indices), rows, columns)
         for slot, index in zip(stack, indices, strict=True):
             _corner(slot, matrices[index]).copy_(matrices[index])
         for slot, index in zip(orthogonalise(stack, allow_bfloat16), indices, strict=True):

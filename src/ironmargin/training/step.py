@@ -50,16 +50,18 @@ class Stepper:
 
     def __call__(self, step: int, batch: Batch, objective: Objective) -> Tensor:
         """Take the step, and return this process's `FIGURES` on the device."""
-        parameters = self.optimizers.parameters
         # Only here are the shapes fixed. An evaluation's batches shrink, and each new size would be timed.
         with self._naming_lack_of_memory(batch), tuning_convolutions():
             figures = self._accumulate_gradients(step, batch, self.informed(objective, step))
-            skipped = None if self.loss_scale is None else self.loss_scale.unscale(parameters)
-            # An infinite limit still measures the norm, which shows divergence even while the loss is finite.
-            norm = nn.utils.clip_grad_norm_(parameters, self._config.clip_norm or torch.inf)
+            gradients = [parameter.grad for parameter in self.optimizers.parameters if parameter.grad is not None]
+            skipped = None if self.loss_scale is None else self.loss_scale.unscale(gradients)
+            norm = nn.utils.get_total_norm(gradients)  # it shows divergence even while the loss is finite
+            if self._config.clip_norm:
+                torch._foreach_div_(gradients, (norm / self._config.clip_norm).clamp_min_(1))
             self.optimizers.step(self.schedule.rate_factor(step), skipped)
         self.average.update(step)
-        return torch.cat([figures, norm.float().view(1) / self._world.size])
+        share = norm / self._world.size if self._world.size > 1 else norm  # the processes' figures are summed
+        return torch.cat([figures, share.float().view(1)])
 
     @contextmanager
     def _naming_lack_of_memory(self, batch: Batch) -> Iterator[None]:
@@ -106,7 +108,8 @@ class Stepper:
             with self.placed.autocast(device):
                 terms = objective.training_terms(parallel, x, part.y, x_adv)
             # Processes' gradients are averaged, and their shares of the batch may differ by one.
-            loss = (terms.total * part.weights).sum() * (self._world.size / (self._config.batch_size or 1))
+            total = terms.total
+            loss = total.dot(part.weights.to(total.dtype)) * (self._world.size / (self._config.batch_size or 1))
             return loss if self.loss_scale is None else loss * self.loss_scale.value, terms
 
         def trial_losses() -> Iterator[Tensor]:

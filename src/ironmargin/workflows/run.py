@@ -20,7 +20,7 @@ class Run:
 
     Attributes:
         path: The run's folder.
-        model: Its best model, in eval mode.
+        model: Its best model, in eval mode and on the CPU. A module of your own is on the device that it came from.
         config: The full configuration, as in `config.yaml`.
         metrics: One record for each epoch, as in `metrics.jsonl`.
         evaluation: The final `Evaluation`, which is also a mapping. It is None if the configuration skipped it.
