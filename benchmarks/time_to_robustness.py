@@ -1,6 +1,6 @@
 """How much sooner than the usual training we reach its robust accuracy, on the same network and augmentation.
 
-    python -m benchmarks.time_to_robustness CIFAR10_FOLDER RUNS [--out FILE.json]
+    python -m benchmarks.time_to_robustness CIFAR10_FOLDER RUNS [--out FILE.json] [--keep-scores]
 
 Runs and their evaluations are kept in RUNS, so the same command resumes. Time is steps × the median step time of
 one interleaved race, which comes first and wants an idle machine.
@@ -63,6 +63,13 @@ def score(options: argparse.Namespace, way: str, seed: int, protocol: str) -> di
     return {"seed": seed, **scored(partial(TRAINERS[way], options.data, run, seed), options.data, run, protocol)}
 
 
+def score_all(options: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
+    seeds = {"usual": options.usual_seeds, "ours": 2}
+    scores = {way: [score(options, way, seed, "fast") for seed in range(count)] for way, count in seeds.items()}
+    scores["ours"].append(score(options, "ours", 0, "autoattack"))
+    return scores
+
+
 def time_runs(saved: Path, rounds: int) -> dict[str, dict[str, Any]]:
     epochs = {"usual": usual_training.EPOCHS, "ours": OURS["training.epochs"]}
     steps = {way: count * math.ceil(cifar.TRAINED_ON / usual_training.BATCH_SIZE) for way, count in epochs.items()}
@@ -88,12 +95,15 @@ def main() -> None:
     parser.add_argument("--usual-seeds", type=int, default=2, help="how many runs of the usual way, which is slow")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--out", type=Path)
+    parser.add_argument(
+        "--keep-scores", action="store_true", help="train nothing, and keep the scores that --out holds"
+    )
     options = parser.parse_args()
+    if options.keep_scores and not (options.out and options.out.is_file()):
+        parser.error("--keep-scores needs --out to name an earlier record.")
     options.runs.mkdir(parents=True, exist_ok=True)
     times = time_runs(options.runs / "times.json", options.rounds)
-    seeds = {"usual": options.usual_seeds, "ours": 2}
-    scores = {way: [score(options, way, seed, "fast") for seed in range(count)] for way, count in seeds.items()}
-    scores["ours"].append(score(options, "ours", 0, "autoattack"))
+    scores = read_json(options.out)["scores"] if options.keep_scores else score_all(options)
     sooner = times["usual"]["run_seconds"] / times["ours"]["run_seconds"]
     for way, results in scores.items():
         for result in results:

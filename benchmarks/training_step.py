@@ -4,6 +4,7 @@ python -m benchmarks.training_step [--device cuda] [--out FILE.json]
 """
 
 import argparse
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,8 +65,11 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * side**3 / min(seconds_for(product, device) for product in products for _ in range(10))
 
 
-def measure(spec: str, batch_size: int, device: torch.device, rounds: int) -> dict[str, Any]:
-    rows = race(contenders(spec, batch_size, device), device, rounds=rounds, steps=1 if device.type == "cpu" else 10)
+def measure(
+    spec: str, batch_size: int, device: torch.device, rounds: int, without: Sequence[str] = ()
+) -> dict[str, Any]:
+    chosen = {name: each for name, each in contenders(spec, batch_size, device).items() if name not in without}
+    rows = race(chosen, device, rounds=rounds, steps=1 if device.type == "cpu" else 10)
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         step_contenders.network(spec).eval()(torch.zeros(1, *cifar.SHAPE))
     flops = counter.get_total_flops() * batch_size * PASSES
@@ -103,10 +107,11 @@ def main() -> None:
     parser.add_argument("--model", default="wrn-16-2")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--without", nargs="+", default=(), metavar="ROW", help="rows to leave out, such as ART")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--out", type=Path)
     options = parser.parse_args()
-    result = measure(options.model, options.batch_size, resolve_device(options.device), options.rounds)
+    result = measure(options.model, options.batch_size, resolve_device(options.device), options.rounds, options.without)
     show(result)
     if options.out:
         write_json(options.out, result)

@@ -175,6 +175,13 @@ def test_training_passes_are_channels_last_if_they_can_be_and_give_the_same_grad
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
+def test_training_passes_leave_no_hook_on_a_weight():
+    model = Net().to(memory_format=torch.channels_last)
+    model.body = lambda net, x: net.norm(net.conv(x) - net.conv.weight.mean())
+    OBJECTIVE(model, X, Y).backward()
+    assert not model.conv.weight._backward_hooks
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("part", ["model", "forward", "step"])
 def test_a_users_own_compiling_is_left_alone(part):

@@ -18,7 +18,7 @@ from torch.nn.modules.conv import _ConvNd
 from ironmargin.attacks.layers import UNFORESEEN, Flattening, QuickLayers
 from ironmargin.attacks.scores import unmasked
 from ironmargin.attacks.survey import Survey, watch
-from ironmargin.runtime.devices import is_out_of_memory
+from ironmargin.runtime.devices import is_out_of_memory, keep_freed_memory
 from ironmargin.runtime.guards import Model, owner_of, rewinding_randomness
 from ironmargin.runtime.outputs import raw_logits
 
@@ -74,6 +74,7 @@ class FastForm:
 
     def survey(self, x: Tensor, *extras: Any) -> Survey:
         """Watch the model on a few examples, and find out whether rewriting keeps its logits and input gradient."""
+        keep_freed_memory()
         few = [each[:PROBE_EXAMPLES] if _has_rows(each, len(x)) else each for each in extras]
         x, survey, model = x[:PROBE_EXAMPLES].detach(), Survey(), self._model
         try:

@@ -93,7 +93,8 @@ class Flattening(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_eager, x = not torch.compiler.is_compiling(), args[0] if args and func in FLATTENERS else None
-        if is_eager and x is not None and x.requires_grad and x.ndim == 4 and x.stride(1) == 1:
+        # Not a leaf: a weight would keep its hook after the pass.
+        if is_eager and x is not None and x.grad_fn is not None and x.ndim == 4 and x.stride(1) == 1:
             x.register_hook(_channels_last)  # a gradient in the other layout slows every layer it meets
         if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
             output = Tensor.reshape(*args)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ironmargin.attacks.frozen import PROBE_EXAMPLES, FastForm
 from ironmargin.attacks.scores import Score, lead, unmasked
 from ironmargin.runtime.borrow import Classifier
-from ironmargin.runtime.devices import has_bfloat16, keep_freed_memory, memory_of, send
+from ironmargin.runtime.devices import has_bfloat16, memory_of, send
 
 LARGE_PRODUCTS = 1_500_000  # multiply-adds an example, below which casts and copies cost what they save
 BFLOAT16_ERROR = 0.02  # the most error allowed in a logit, relative to the logits' spread
@@ -85,7 +85,6 @@ class Target:
         # A pass with no gradient keeps no activations, so it can take more rows. The caller's limit stands.
         self.batch_size, self._forward_batch = self.batch_size or fitting, self.batch_size or 2 * fitting
         self._prepared = True
-        keep_freed_memory()
 
     @torch.no_grad()
     def logits(self, x: Tensor, extras: Extras = ()) -> Tensor:

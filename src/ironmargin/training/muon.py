@@ -42,7 +42,8 @@ def _through_gram(x: Tensor) -> Tensor:
     It squares the condition number, which bfloat16 could not bear.
     """
     a, b, c = QUINTIC
-    gram, factors = x @ x.T, []
+    gram = x @ x.T
+    factors: list[Tensor] = []  # the latest first
     for _ in range(ITERATIONS):
         if factors:
             gram = factors[0] @ gram @ factors[0]
