@@ -11,6 +11,7 @@ from ironmargin.attacks import scores
 from ironmargin.attacks.fab import Plane
 from ironmargin.attacks.layers import QuickLayers
 from ironmargin.attacks.search import Search
+from ironmargin.attacks.square import search_square
 from ironmargin.attacks.survey import watch
 from ironmargin.attacks.target import Target
 from ironmargin.runtime.guards import attacking
@@ -147,3 +148,24 @@ def test_dlr_has_its_published_values():
     logits, y, aim = torch.tensor([[1.0, 7, 4, 2, -3]]), torch.tensor([1]), torch.tensor([3])
     assert scores.dlr(logits, y, aim) == pytest.approx(-(7 - 4) / (7 - 2))
     assert scores.targeted_dlr(logits, y, aim) == pytest.approx(-(7 - 2) / (7 - (2 + 1) / 2))
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+def test_square_on_a_grey_picture_finds_the_same_points_without_repeating_a_query(is_random, monkeypatch):
+    x = (torch.rand(12, 1, 5, 6, dtype=torch.float64) * 2 - 0.5).clamp(0, 1)
+    network = nn.Sequential(nn.Flatten(), nn.Linear(30, 20), nn.Softsign(), nn.Linear(20, 4)).double()
+    model, x, y = centred(network.requires_grad_(False), x)
+
+    def attack():
+        torch.manual_seed(0)
+        target = Target(lambda x: model(x) + torch.rand(len(x), 4) * 1e-12 if is_random else model(x))
+        search = Search(target, x, y, im.Linf(0.03), torch.Generator().manual_seed(0), keeps_failures=True)
+        search_square(search, queries=700)
+        return search, target.forward_calls
+
+    remembering, few = attack()
+    monkeypatch.setitem(search_square.__globals__, "_repeats", lambda *_: None)
+    plain, all_of_them = attack()
+    assert 0 < plain.found.sum() < len(x)
+    assert torch.equal(remembering.x_adv, plain.x_adv)
+    assert few > all_of_them if is_random else few < all_of_them / 2

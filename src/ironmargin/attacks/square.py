@@ -12,7 +12,8 @@ from ironmargin.attacks.alone import Inputs, run_alone
 from ironmargin.attacks.pgd import LOSSES
 from ironmargin.attacks.scores import Loss, Score, as_score, lead
 from ironmargin.attacks.search import Block, Search
-from ironmargin.attacks.windows import proposer
+from ironmargin.attacks.target import pick
+from ironmargin.attacks.windows import LinfWindows, Repeats, SignWindows, proposer
 from ironmargin.runtime.devices import send
 from ironmargin.runtime.guards import Model
 from ironmargin.settings import check_count
@@ -85,18 +86,24 @@ def search_square(
 class _Run:
     clean_value: Tensor
     precise: Tensor  # whether it has left bfloat16, on the CPU
+    improved: Tensor  # by the latest query
 
 
 def _run(block: Block, score: Score, queries: int, pace: float, shares: Mapping[int, float]) -> bool:
     target, windows = block.search.target, proposer(block.region, block.search.generator)
     everyone = torch.ones(len(block), dtype=torch.bool)
     block.read(score, gradient=False, precise=everyone)
-    run = block.track(_Run(block.value, ~everyone))
+    run = block.track(_Run(block.value, ~everyone, block.full(0)))
+    repeats, new = _repeats(block, windows, score, queries), None
     block.offset = windows.first()
     for query in range(1, queries + 1):
-        if not block.visit(score, gradient=False, precise=run.precise):
+        if new is None:
+            block.read(score, gradient=False, precise=run.precise)
+        else:
+            _read_only(new, block, score, run.precise)
+        if not block.drop_broken():
             return False
-        block.remember_best()
+        run.improved = block.remember_best()
         if target.bfloat16 and (block.y.is_cpu or query % QUERIES_BETWEEN_LOOKS == 1):
             close = ~run.precise & block.search.fetch(block.best_value >= PRECISE_BELOW * run.clean_value)[:, 0]
             run.precise |= close
@@ -107,4 +114,29 @@ def _run(block: Block, score: Score, queries: int, pace: float, shares: Mapping[
             if not len(block):
                 return False
         block.offset = windows.next(block.best, FIRST_SHARE / 2 ** bisect_left(HALVINGS, pace * query))
+        new = repeats.new_rows(run.improved) if repeats else None
     return True
+
+
+def _read_only(rows: Tensor, block: Block, score: Score, precise: Tensor) -> None:
+    """`block.read` for these rows. The others' proposals have failed before, and fail again."""
+    search = block.search
+    block.value, block.suspect = block.full(-torch.inf), torch.zeros_like(block.suspect)
+    if len(rows):
+        point, y, target_class = pick((block.region.point(block.offset), block.y, block.target_class), rows)
+        extras = pick(search.extras, block.owner[rows])
+        reading = search.target.read(
+            point, y, target_class, score, gradient=False, precise=precise[rows], extras=extras
+        )
+        block.value[rows, 0], block.suspect[rows] = reading.value.to(point.dtype), reading.suspect != search.targeted
+
+
+def _repeats(block: Block, windows: SignWindows, score: Score, queries: int) -> Repeats | None:
+    """For small grey pictures, and a model that repeats itself. An accelerator would have to wait at every query."""
+    if not (isinstance(windows, LinfWindows) and block.y.is_cpu and block.search.target.gradient_samples == 1):
+        return None
+    if windows.channels > 1 or windows.height == 1 or windows.height * windows.width > queries:
+        return None
+    value = block.value
+    block.read(score, gradient=False, precise=torch.ones(len(block), dtype=torch.bool))
+    return block.track(Repeats(windows)) if torch.equal(value, block.value) else None

@@ -67,6 +67,7 @@ class LinfWindows(SignWindows):
     """The same under ℓ∞, where only the window changes."""
 
     region: Ball
+    last: tuple[Window, Tensor]  # the latest window, and the change that each run made in it
 
     def next(self, best: Tensor, share: float) -> Tensor:
         window, ball, offset = self._window(*self._sides(share)), self.region, best.clone()
@@ -75,7 +76,32 @@ class LinfWindows(SignWindows):
         # Signs that would change nothing are flipped, so that no query is wasted.
         differs = change.clamp(down, up).sub_(old).abs_().amax((1, 2, 3), keepdim=True).sign_()
         torch.clamp(change.mul_(2 * differs - 1), down, up, out=old)
+        self.last = window, change
         return offset
+
+
+class Repeats:
+    """Knows which queries a run has made already from its present best point. The model would only answer as before.
+
+    A grey picture under ℓ∞ has two proposals for each window, so most of a long search's queries are such repeats.
+    """
+
+    def __init__(self, windows: LinfWindows) -> None:
+        self.windows, self.sides, self.clock = windows, (0, 0), 0
+        runs = len(windows.region.x)
+        self.asked = torch.zeros(runs, windows.height, windows.width, 2, dtype=torch.int32)  # when each last was
+        self.moved = torch.zeros(runs, 1, dtype=torch.int32)  # when the best point last did
+
+    def new_rows(self, improved: Tensor) -> Tensor:
+        """The runs whose latest proposal is new. `improved` marks those that kept the one before, [B, 1]."""
+        (_, _, down, across), change = self.windows.last
+        sides = (down.stop - down.start, across.stop - across.start)
+        self.moved.masked_fill_((improved > 0) | (sides != self.sides), self.clock)
+        self.sides, self.clock = sides, self.clock + 1
+        asked, sign = self.asked[:, down.start, across.start], (change.view(-1, 1) > 0).long()
+        is_new = asked.gather(1, sign) <= self.moved
+        asked.scatter_(1, sign, self.clock)
+        return is_new[:, 0].nonzero()[:, 0]
 
 
 class MassWindows(SignWindows):
