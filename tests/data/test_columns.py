@@ -96,12 +96,46 @@ def test_the_test_share_of_one_table_teaches_no_category_and_is_found_again(tmp_
     assert torch.equal(everything(again.unseen(data.split_record)), everything(data.test))
 
 
-def test_a_number_that_was_never_missing_is_filled_only_when_asked(tmp_path):
+def test_a_number_that_was_never_missing_is_filled_for_predictions_and_refused_in_a_measurement(tmp_path):
     data, text = loans(tmp_path), "home,income,children\nown,5,\n"
     with pytest.raises(InputError, match=r"row 2, column 'children': the value is missing.*fill_missing"):
-        later(tmp_path, data, text)
-    with pytest.warns(IronmarginWarning, match="takes 1, the median"):
-        assert later(tmp_path, data, text, fill_missing=True) == [[1, 0, 0, 5, 0, 1]]
+        later(tmp_path, data, text, fill_missing=False)
+    with pytest.warns(IronmarginWarning, match="row 2, column 'children'.*takes 1, the median"):
+        assert later(tmp_path, data, text) == [[1, 0, 0, 5, 0, 1]]
+    file = put(tmp_path / "later" / "labelled.csv", LOANS.replace(",0,", ",,"))
+    assert "fill_missing" in refusal(file, preprocessing=data.preprocessing, for_training=False)
+    assert "takes 1" in load(file, preprocessing=data.preprocessing, for_training=False, fill_missing=True).warnings[0]
+
+
+def test_a_category_that_pandas_reads_as_missing_is_not_lost_in_silence(tmp_path):
+    data = column(tmp_path, ["None", "Gas"] * 10)
+    frame = pytest.importorskip("pandas").read_csv(tmp_path / "train.csv")
+    with pytest.warns(IronmarginWarning, match="10 missing cells in 'c'.*'None'.*keep_default_na"):
+        Encoder(data.preprocessing)(frame)
+
+
+@pytest.mark.parametrize(
+    ("cells", "doubt"),
+    [
+        (["NA", "EU", "APAC"], "'NA' is read as missing"),
+        (["NA", "", "north", "south"], "'NA' is read as missing"),
+        (["NA", "male", "female"], None),
+        (["01234", "90210"], "'01234' looks like a code"),
+        (["01", "12", "0", "0.25"], None),
+    ],
+)
+def test_a_code_that_may_be_misread_gets_a_warning_until_its_kind_is_given(cells, doubt, tmp_path):
+    told = column(tmp_path, 10 * cells).warnings
+    assert len(told) == bool(doubt) and all(doubt in each and "--kind 'c=category'" in each for each in told)
+    assert not column(tmp_path, 10 * cells, kinds="c=category").warnings
+
+
+@pytest.mark.parametrize(("header", "name"), [("", "column 1"), ("Unnamed: 0", "Unnamed: 0")])
+def test_the_index_that_pandas_saves_is_left_out(header, name, tmp_path):
+    data = column(tmp_path, [7, 2, 30, 4], header)
+    assert data.schema.features == ["x"] and f"--drop {name!r}" in data.warnings[0]
+    assert column(tmp_path, [7, 2, 30, 4], header, kinds=f"{name}=whole").schema.features == [name, "x"]
+    assert column(tmp_path, [7, 2, 2, 4], header).schema.features == [name, "x"]
 
 
 def test_a_run_without_a_schema_keeps_reading_plain_numbers(tmp_path):

@@ -15,7 +15,11 @@ from ironmargin.attacks.verifier import Verifier
 from ironmargin.data.schema import Column, Schema
 from ironmargin.reporting.examples import _changes
 from ironmargin.runs.results import EvaluationRecord, wilson_interval
+from ironmargin.workflows.subject import open_subject, parse_request
+from ironmargin.workflows.surrogate import open_surrogate
+from ironmargin.workflows.table_inputs import check_same_inputs
 from ironmargin.workflows.table_results import influence
+from tests.data.helpers import load, put
 
 HOMES = ["=own()", "rent", "@home", ""]
 
@@ -55,8 +59,8 @@ def test_adversarial_rows_are_the_tables_own_and_fool_the_model_when_read_again(
         assert row["rate"].endswith("%") and not row["balance"].startswith("'")
         assert row["adversarial_prediction"] != row["label"]
     assert any("home was" in row["changes"] for row in rows) and any(row["balance"][:1] == "-" for row in rows)
-    with pytest.warns(im.IronmarginWarning, match="is read as"):  # the apostrophes
-        x = im.load(run.path).encode(file)
+    x = im.load(run.path).encode(file)
+    assert torch.equal(x, run.model.encode(file, kinds="home=category")) and torch.equal(run.model(file), run.model(x))
     assert torch.equal(x, torch.stack(list(run.evaluation.adversarial.values())))
 
 
@@ -157,3 +161,54 @@ def test_an_estimator_that_encodes_for_itself_is_given_the_tables_own_columns(cl
     result = json.loads(done.out)
     # Only a missing income makes a row bad whatever its home.
     assert (result["clean_accuracy"], result["robust_accuracy"]) == (1, 0.2)
+
+
+def test_a_model_says_what_it_takes_when_given_something_else(run):
+    for rows in (np.zeros((1, 9)), [{"home": "rent"}], pytest.importorskip("pandas").Series({"home": "rent"})):
+        with pytest.raises(im.InputError, match="Give a DataFrame"):
+            run.model(rows)
+
+
+def changed_table(table, folder, *, reverse=False, old="", new=""):
+    rows = [line.split(";") for line in table.read_text().replace(old, new).splitlines()]
+    (folder / "changed.csv").write_text("".join(";".join(row[::-1] if reverse else row) + "\n" for row in rows))
+    return {"data.source": str(folder / "changed.csv"), "data.drop": "ref", "threat.eps": 0.5}
+
+
+@pytest.mark.parametrize("key", ["model.weights", "training.teacher"])
+def test_a_run_that_builds_on_another_encodes_its_table_as_that_did(key, run, table, tmp_path):
+    config = changed_table(table, tmp_path, reverse=True, old="@home", new="tent")
+    config |= {key: str(run.path), "model.spec": "linear", "training.epochs": 1, "evaluation.split": "none"}
+    with pytest.warns(im.IronmarginWarning, match="never saw: 'tent'"):
+        second = im.train(config, out=tmp_path / "second", progress=False, report=False)
+        assert len(second.split("test")[0]) == 60
+    assert torch.equal(second.model.encode(table), run.model.encode(table))
+    with pytest.raises(im.InputError, match="trained on 'rate', .* gives 'fee'"):
+        im.train(config | changed_table(table, tmp_path, old="rate", new="fee"), out=tmp_path / "third")
+
+
+def test_weights_or_a_surrogate_with_other_categories_are_refused(run, table, tmp_path):
+    options = changed_table(table, tmp_path, old="@home", new="tent")
+    config = options | {"model": "linear", "training.epochs": 1, "evaluation.split": "none"}
+    other = im.train(config, out=tmp_path / "other", progress=False, report=False).path
+    weights = {"model.weights": str(run.path / "best.safetensors")}
+    for opening in (
+        lambda: open_subject(str(other), parse_request(weights)),
+        lambda: open_subject("linear", parse_request(options | weights)),
+        lambda: open_surrogate(str(run.path), open_subject(str(other), parse_request({}))),
+    ):
+        with pytest.raises(im.InputError, match="trained on 'home=@home', .* gives 'home=rent'"):
+            opening()
+
+
+def test_plain_columns_may_be_renamed_but_not_reordered(tmp_path):
+    def table(header):
+        return load(
+            put(tmp_path / "a.csv", header + ",label\n" + "".join(f"{n}.5,{n}.25,{n % 2}\n" for n in range(20)))
+        )
+
+    recorded, renamed = table("a,b").preprocessing, table("a,c")
+    check_same_inputs(renamed, recorded, "run")
+    assert "only renamed" in renamed.warnings[0]
+    with pytest.raises(im.InputError, match="trained on 'a', .* gives 'b'"):
+        check_same_inputs(table("b,a"), recorded, "run")

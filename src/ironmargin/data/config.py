@@ -40,7 +40,8 @@ class DataConfig(Settings):
         drop: Columns of a table to leave out, such as an ID.
         immutable: Columns of a table that the attacker cannot change.
         kinds: Corrections to how columns are read, each as `COLUMN=number`, `COLUMN=whole` or `COLUMN=category`.
-        fill_missing: Whether a trained model gets the median for a missing number of which it cannot be told.
+        fill_missing: Whether a trained model gets the median for a missing number of which it cannot be told. Unset,
+            it does for predictions, and a measurement is refused.
         header: Whether a table's first row names its columns.
         encoding: A table's text encoding, if the one that is shown is wrong.
         decimal: A table's decimal mark. Unset, this is read from the cells.

@@ -24,6 +24,7 @@ from ironmargin.models.class_names import (
 from ironmargin.models.heads import FewClasses, HeadSizeError, probe
 from ironmargin.models.kinds import card_of, kind_of
 from ironmargin.workflows.own_preprocessing import with_own_preprocessing
+from ironmargin.workflows.table_inputs import check_same_inputs, preprocessing_of
 
 _IMAGENET_CLASSES = 1000
 _CHECKED_EXAMPLES = 256
@@ -49,6 +50,7 @@ def open_foreign(config: ModelConfig, data_config: DataConfig, seed: int) -> tup
     card = card_of(config)
     settings = with_own_preprocessing(data_config, card, str(config.spec))
     data = load_data(settings, preprocessing=card.recorded, for_training=False)
+    check_same_inputs(data, preprocessing_of(config.weights), config.weights)
     are_listed = bool(data_config.classes or card.recorded)
     built, labels = _build(config, data, card.labels, seed, are_listed=are_listed)
 

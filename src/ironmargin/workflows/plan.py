@@ -40,6 +40,7 @@ from ironmargin.training.schedule import Schedule
 from ironmargin.training.step import Stepper
 from ironmargin.workflows.load import open_run
 from ironmargin.workflows.own_preprocessing import for_fine_tuning
+from ironmargin.workflows.table_inputs import check_same_inputs, encoded_as_before, preprocessing_of
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,10 @@ def make_plan(
     # A run that continues keeps its classes and columns, even if a new run would read its data otherwise.
     recorded = RunDirectory(trained.parent).read_manifest().preprocessing if trained else None
     data = load_data(config.data, given=given, preprocessing=recorded)
+    if data.schema and not trained:
+        data = encoded_as_before(data, config, given)
+        for source in (config.model.weights, config.training.teacher):
+            check_same_inputs(data, preprocessing_of(source), source)
     threat = config.threat.build(data, threat)
     if data.scale is not None and threat.scale is None and threat.eps:
         warnings.warn(

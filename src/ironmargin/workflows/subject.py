@@ -23,6 +23,7 @@ from ironmargin.threats import Threat, norm_order
 from ironmargin.workflows.foreign import model_config, open_foreign
 from ironmargin.workflows.load import OpenRun, open_run
 from ironmargin.workflows.run_data import run_data
+from ironmargin.workflows.table_inputs import check_same_inputs, preprocessing_of
 
 
 class Request(Settings):
@@ -99,6 +100,7 @@ def _from_run(target: str, path: Path, weights: str | None, request: Request) ->
     if weights:
         load_weights(run.model, read_weights(weights), weights)
     data, split = run_data(run.directory, request.evaluation.split, _given(request.data))
+    check_same_inputs(data, preprocessing_of(weights), weights)
     config = validated(ModelConfig, run.config["model"] | {"weights": weights or run.directory.best.name}, "model")
     return Subject(target, request, run.model, config, data, split, run)
 

@@ -15,6 +15,7 @@ from ironmargin.runs.directory import RunDirectory
 from ironmargin.workflows.foreign import model_config
 from ironmargin.workflows.load import open_run
 from ironmargin.workflows.subject import Subject
+from ironmargin.workflows.table_inputs import check_same_inputs
 
 
 def open_surrogate(target: str, subject: Subject) -> nn.Module:
@@ -22,10 +23,12 @@ def open_surrogate(target: str, subject: Subject) -> nn.Module:
     shape, names = subject.data.input_shape, subject.data.class_names
     if RunDirectory.holds_run(path := Path(target).expanduser()):
         run = open_run(path)
+        check_same_inputs(subject.data, run.manifest.preprocessing, target)
         model, labels = run.model, run.manifest.class_names
     else:
         config = model_config(target, ModelConfig())
         card = card_of(config)
+        check_same_inputs(subject.data, card.recorded or {}, target)
         if not (card.normalisation or card.recorded):  # a float copy of a file takes what that file takes
             config = config.model_copy(update=subject.request.model.model_dump(include={"mean", "std"}))
         labels = list(card.labels or (card.recorded or {}).get("classes", ()))

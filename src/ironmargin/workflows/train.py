@@ -26,8 +26,10 @@ from ironmargin.config.settings import (
 )
 from ironmargin.data.config import PYTHON_DATA
 from ironmargin.data.kinds.named import NAMED
+from ironmargin.data.tables.frames import taking_tables
 from ironmargin.errors import InputError, IronmarginWarning, require
 from ironmargin.evaluation import Evaluation
+from ironmargin.models import Normalized
 from ironmargin.models.config import PYTHON_SPEC
 from ironmargin.objectives import Objective
 from ironmargin.runs.directory import RunDirectory
@@ -163,7 +165,9 @@ def train(
         evaluation = _evaluate(plan, directory, world, progress)
         if report:
             world.on_writer(lambda: write_report(directory.path))
-    return Run(directory.path, plan.model.eval(), plan.config.to_dict(), loop.progress.history, evaluation, _data=given)
+    is_own = plan.config.model.needs_users_code and not isinstance(plan.model, Normalized)
+    best = taking_tables(plan.model.eval(), plan.data.preprocessing, is_own=is_own)
+    return Run(directory.path, best, plan.config.to_dict(), loop.progress.history, evaluation, _data=given)
 
 
 def _with_absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:

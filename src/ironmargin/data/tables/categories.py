@@ -11,6 +11,7 @@ from ironmargin.data.source import Request
 from ironmargin.data.tables.cells import Cells
 from ironmargin.data.tables.checks import WHOLE, bare
 from ironmargin.data.tables.numbers import MISSING, is_number
+from ironmargin.formatting import counted
 
 _MISSING_WORDS = MISSING - {"-"}  # beside "+", it is a category
 _COMMON = 5  # rows
@@ -37,7 +38,9 @@ def read_categories(
     for cell, word in list(words.items()):
         if word in known:
             continue
-        if word.lower() in markers:
+        if word.startswith("'") and word[1:] in known:  # as adversarial.csv keeps a spreadsheet from running it
+            words[cell] = word[1:]
+        elif word.lower() in markers:
             del words[cell]
         elif are_whole:
             words[cell] = WHOLE.sub(r"\1", word)
@@ -51,6 +54,7 @@ def read_categories(
         )
     if not (known or verbatim):
         _warn_of_slips(cells, name, counts, words, request)
+        _warn_of_lost_code(cells, name, counts, words, request)
     categories = in_order(words.values())
     position = {word: index for index, word in enumerate(categories)}
     codes = {cell: position[words[cell]] if cell in words else np.nan for cell in counts}
@@ -66,3 +70,14 @@ def _warn_of_slips(cells: Cells, name: str, counts: Counter[str], words: Mapping
         if near := [other for other in common if other in word] or get_close_matches(word, common, 1, 0.8):
             where = cells.where(cells.columns[name].index(cell_of[word]), name)
             request.warn(f"{where}: only this row has the category {word[:60]!r}. Check that it is not {near[0]!r}.")
+
+
+def _warn_of_lost_code(
+    cells: Cells, name: str, counts: Counter[str], words: Mapping[str, str], request: Request
+) -> None:
+    """Among "EU" and "APAC", or beside cells that are empty, "NA" is more likely a category than a gap."""
+    if "NA" in counts and ("" in counts or all(word.isupper() and 2 <= len(word) <= 5 for word in words.values())):
+        request.warn(
+            f"In the column {name!r} of {cells.name}, 'NA' is read as missing, so the attacker cannot change it "
+            f"({counted(counts['NA'], 'row')}). If it is a category, pass --kind {f'{name}=category'!r}."
+        )

@@ -13,6 +13,7 @@ from ironmargin.errors import InputError
 MOST_CATEGORIES = 1000
 _FEW = 12  # distinct values that may be levels, even if they hold digits
 _NOT_PLAIN = re.compile(r"^(?![+-]?\d*+[.,]?\d*+$|[+-]?\d++(?:[.,]\d++)?[eE][+-]?\d++$)", re.MULTILINE)
+_PADDED = re.compile(r"^0\d{2,}$", re.MULTILINE)  # as a postcode is; two digits are more likely a month or an hour
 _DATE = re.compile(r"\d{1,4}([-/.])(\d{1,2}|[^\W\d]{3})\1\d{2,4}\b|\d{1,2}/\d{1,2}/\d\b|\d\d?:\d\d")
 _OPEN_ENDED = re.compile(r"[<>≤≥]=? ?\d+|\d+ ?(\+|(or ?)?more)", re.IGNORECASE)
 _MEASURE = re.compile(r"[+-]?\d[\d.,]* ?(\D+)|(\D+)\d[\d,]*[.,]\d+")
@@ -34,6 +35,17 @@ def sort_columns(cells: Cells, names: Sequence[str], request: Request) -> tuple[
         if counts is not None and not counts:
             reasons.append(f"The column {name!r} is left out, since it is empty.")
             continue
+        if kind is None and request.for_training and len(names) > 1 and _is_index(cells, name):
+            reasons.append(
+                f"The column {name!r} is left out, since it is unnamed and looks like the rows' numbers. Confirm "
+                f"that with --drop {name!r}, or keep it with --kind {f'{name}=whole'!r}."
+            )
+            continue
+        if kind is None and is_plain and request.for_training and (code := _PADDED.search(lines)):
+            request.warn(
+                f"The column {name!r} is read as amounts, but {code[0]!r} looks like a code. If it is one, pass "
+                f"--kind {f'{name}=category'!r}; if not, --kind {f'{name}=whole'!r}."
+            )
         if counts and kind is None and _is_text(counts):
             if what := _why_no_category(cells, name, counts):
                 reasons.append(
@@ -51,6 +63,14 @@ def sort_columns(cells: Cells, names: Sequence[str], request: Request) -> tuple[
     for reason in reasons:
         request.warn(reason)
     return kept, categories
+
+
+def _is_index(cells: Cells, name: str) -> bool:
+    """pandas and R write their row numbers unnamed, and pandas reads them back as "Unnamed: 0"."""
+    if not (cells.numbers_rows(name) or name == "Unnamed: 0"):
+        return False
+    column = cells.columns[name]
+    return all(map(str.isdigit, column)) and len(set(column)) == len(column)
 
 
 def _is_text(counts: Counter[str]) -> bool:

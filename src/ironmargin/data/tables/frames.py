@@ -32,7 +32,9 @@ class Encoder:
         if isinstance(table, str | PathLike):
             return torch.cat([x for _, x in read_inputs([str(table)], self.preprocessing, **settings)])
         if not frame_cells.is_frame(table):
-            raise InputError(f"Give a DataFrame, or the path of a CSV or Parquet file, not {type(table).__name__}.")
+            raise InputError(
+                f"Give a DataFrame, such as table.iloc[[0]] for one row, or the path of a CSV or Parquet file, not {type(table).__name__}."
+            )
         config = validated(DataConfig, {"decimal": self.preprocessing.get("decimal")} | settings, prefix="data")
         request, schema = Request(config, self.preprocessing), Schema.of_run(self.preprocessing)
         rows = RowReader(request).read(frame_cells.read("the DataFrame", table))[0]
@@ -42,7 +44,10 @@ class Encoder:
         return torch.from_numpy(np.concatenate(list(rows.encode(schema, np.ones(len(rows), bool)))))
 
     def before_forward(self, model: nn.Module, inputs: tuple) -> tuple | None:
-        if inputs and (isinstance(inputs[0], str | PathLike) or frame_cells.is_frame(inputs[0])):
+        # Tracers pass stand-ins for tensors, so it is what users may try that is listed.
+        if inputs and (
+            isinstance(inputs[0], str | PathLike | list | dict | np.ndarray) or hasattr(type(inputs[0]), "iloc")
+        ):
             return self(inputs[0]).to(device_of(model)), *inputs[1:]
         return None
 

@@ -33,7 +33,7 @@ class RowReader:
         names = [name for name in self.columns if name not in self._known]
         values, notation = read_numbers(cells, names, self._request, self.notation)
         self.notation, numbers = self.notation or notation, dict(zip(names, values, strict=True))
-        self._check_gaps(cells, numbers)
+        self._check_gaps(cells, numbers, is_labelled=label is not None)
 
         columns, categories, given = dict(numbers), {}, given_kinds(cells.name, self.columns, self._request)
         for name, known in self._known.items():
@@ -51,20 +51,24 @@ class RowReader:
         if unused := [name for name in cells.columns if name not in used]:
             self._request.note(f"These columns are not used: {listed(unused)}.")
 
-    def _check_gaps(self, cells: Cells, numbers: dict[str, np.ndarray]) -> None:
-        """A trained model can be told of a missing number only in a column that had one in training."""
-        can_fill = "schema" in self._request.recorded
+    def _check_gaps(self, cells: Cells, numbers: dict[str, np.ndarray], *, is_labelled: bool) -> None:
+        """A trained model can be told of a missing number only in a column that had one in training.
+
+        Every row needs its prediction. A measurement is refused, since the attacker would move the filled cell.
+        """
+        can_fill, asked = "schema" in self._request.recorded, self._request.config.fill_missing
+        fills = can_fill and (not is_labelled if asked is None else asked)
         for column in self._schema or ():
             for name in () if column.has_missing or column.kind == "category" else column.sources:
                 if not len(gaps := np.flatnonzero(np.isnan(numbers[name]))):
                     continue
-                if not (can_fill and self._request.config.fill_missing):
+                if not fills:
                     cure = "Pass --set data.fill_missing=true to use its median, fill" if can_fill else "Fill"
                     raise InputError(
                         f"{cells.where(gaps[0], name)}: the value is missing, and the model cannot be told so, since "
                         f"this column was complete in training. {cure} it in or remove the row."
                     )
                 self._request.warn(
-                    f"The model takes {column.fill:g}, the median in training, for "
-                    f"{counted(len(gaps), 'missing cell')} in the column {name!r} of {cells.name}."
+                    f"{cells.where(gaps[0], name)}: this column was complete in training, so the model takes "
+                    f"{column.fill:g}, the median there, for its {counted(len(gaps), 'missing cell')}."
                 )

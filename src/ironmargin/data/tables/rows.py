@@ -12,6 +12,8 @@ from ironmargin.data.source import CHUNK_BYTES, Array, Request, in_chunks
 from ironmargin.data.tables.cells import Cells
 from ironmargin.formatting import counted
 
+_MISSING_TO_PANDAS = ("None", "NA", "N/A", "n/a", "null", "NULL")
+
 
 @dataclass(frozen=True)
 class Rows(Array):
@@ -78,6 +80,15 @@ class Rows(Array):
             request.note(
                 f"{self.name} has {counted(sum(missing.values()), 'missing cell')}: {', '.join(each[:8])}{more}."
             )
+        for column in schema:
+            if column.kind == "category" and not column.has_missing and column.name in missing:
+                # pandas reads some words as missing, which a file gave as categories.
+                lost = [word for word in column.categories if word in _MISSING_TO_PANDAS and self.cells.points]
+                request.warn(
+                    f"{self.name} has {counted(missing[column.name], 'missing cell')} in {column.name!r}, which was "
+                    "complete in training. The model is told only that it is none of the categories that it knows."
+                    + (f" If that was {lost[0]!r}, read the file with keep_default_na=False." if lost else "")
+                )
         source = {name: index for index, name in enumerate(self.columns)}
         for name, features in self._features(schema).items():
             if len(unseen := np.flatnonzero(features[:-1] < 0)):
