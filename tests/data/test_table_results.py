@@ -183,7 +183,7 @@ def test_a_run_that_builds_on_another_encodes_its_table_as_that_did(key, run, ta
         second = im.train(config, out=tmp_path / "second", progress=False, report=False)
         assert len(second.split("test")[0]) == 60
     assert torch.equal(second.model.encode(table), run.model.encode(table))
-    with pytest.raises(im.InputError, match="trained on 'rate', .* gives 'fee'"):
+    with pytest.raises(im.InputError, match=r"trained on 'rate', .* gives 'fee'"):
         im.train(config | changed_table(table, tmp_path, old="rate", new="fee"), out=tmp_path / "third")
 
 
@@ -197,7 +197,7 @@ def test_weights_or_a_surrogate_with_other_categories_are_refused(run, table, tm
         lambda: open_subject("linear", parse_request(options | weights)),
         lambda: open_surrogate(str(run.path), open_subject(str(other), parse_request({}))),
     ):
-        with pytest.raises(im.InputError, match="trained on 'home=@home', .* gives 'home=rent'"):
+        with pytest.raises(im.InputError, match=r"trained on 'home=@home', .* gives 'home=rent'"):
             opening()
 
 
@@ -210,5 +210,5 @@ def test_plain_columns_may_be_renamed_but_not_reordered(tmp_path):
     recorded, renamed = table("a,b").preprocessing, table("a,c")
     check_same_inputs(renamed, recorded, "run")
     assert "only renamed" in renamed.warnings[0]
-    with pytest.raises(im.InputError, match="trained on 'a', .* gives 'b'"):
+    with pytest.raises(im.InputError, match=r"trained on 'a', .* gives 'b'"):
         check_same_inputs(table("b,a"), recorded, "run")

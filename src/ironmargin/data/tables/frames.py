@@ -33,7 +33,8 @@ class Encoder:
             return torch.cat([x for _, x in read_inputs([str(table)], self.preprocessing, **settings)])
         if not frame_cells.is_frame(table):
             raise InputError(
-                f"Give a DataFrame, such as table.iloc[[0]] for one row, or the path of a CSV or Parquet file, not {type(table).__name__}."
+                f"Give a DataFrame, such as table.iloc[[0]] for one row, or the path of a CSV or Parquet file, "
+                f"not {type(table).__name__}."
             )
         config = validated(DataConfig, {"decimal": self.preprocessing.get("decimal")} | settings, prefix="data")
         request, schema = Request(config, self.preprocessing), Schema.of_run(self.preprocessing)
