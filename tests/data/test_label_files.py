@@ -40,6 +40,7 @@ def assert_labelled(data, split):
         ("{index}.png", "metadata.csv", "file_name,label", "{index}.png,{name}"),
         ("train/{index}.png", "train/metadata.csv", "file_name,label", "{index}.png,{name}"),
         ("photos/{index}.png", "metadata.jsonl", "", '{{"file_name": "photos/{index}.png", "label": "{name}"}}'),
+        ("images/{index:04}.png", "labels.csv", "id,label", "{index},{name}"),
         ("images/{index}.png", "labels.csv", "", "{index}.png,{name}"),
     ],
 )
@@ -207,3 +208,48 @@ def test_a_column_of_0_and_1_for_each_class(tmp_path):
     put(file, file.read_text().replace("0.png, 1, 0", "0.png, 1, 1"))
     assert "row 2, marks 2 classes" in refusal(tmp_path)
     assert load(tmp_path, label="bee").class_names == ["0", "1"]
+
+
+@pytest.mark.parametrize("header", ["Unnamed: 0,id", "index,id", "patient,image_id", "patient,id", "id,scan"])
+def test_other_numbers_do_not_pass_for_the_names_of_images(header, tmp_path):
+    images(tmp_path, "images/{index}.png")
+    put(tmp_path / "labels.csv", f"{header},label\n" + "".join(f"{11 - n},{n},{NAMES[n]}\n" for n in range(12)))
+    if header in ("patient,id", "id,scan"):
+        assert "could name the images" in refusal(tmp_path)
+    else:
+        data = load(tmp_path)
+        assert_labelled(data, data.unseen())
+
+
+@pytest.mark.parametrize("row", ["{index},{name}", "train/{index}.png,{name}"])
+def test_a_test_image_does_not_stand_in_for_a_missing_one(row, tmp_path):
+    for split in ("train", "test"):
+        images(tmp_path, split + "/{index}.png")
+    table(tmp_path / "train.csv", "file,label", row)
+    (tmp_path / "train/4.png").unlink()
+    assert "row 9, column 'file': there is no image" in refusal(tmp_path)
+
+
+def test_names_may_differ_only_far_up_a_path_from_elsewhere(tmp_path):
+    images(tmp_path, "train/patient{index}/study/front.png")
+    file = table(tmp_path / "train.csv", "path,finding", "v1/train/patient{index}/study/front.png,{name}")
+    data = load(tmp_path, label_file=file)
+    assert_labelled(data, data.unseen())
+
+
+def test_folders_that_no_column_bears_out_get_a_warning(tmp_path):
+    write_folder(tmp_path / "a", X, [0, 1] * 6, ["ward 1", "ward 2"])
+    write_folder(tmp_path / "b", X, Y)
+    for root in "ab":
+        table(tmp_path / root / "train.csv", "file,age,finding", "{index:03}.png,4{index},is {name}")
+    assert "no column of train.csv" in load(tmp_path / "a").warnings[0] and not load(tmp_path / "b").warnings
+    rows = "".join(f"{n:03}.png,{int(y == 0)},{int(y == 1)},{int(y == 2)}\n" for n, y in enumerate(Y))
+    put(tmp_path / "b/train.csv", "file,ant,bee,cow\n" + rows)
+    assert not load(tmp_path / "b").warnings
+
+
+def test_masks_in_a_class_folder_get_a_warning(tmp_path):
+    write_folder(tmp_path / "a", X, Y, ["mask", "no mask", "scarf"])
+    for kind in ("images", "masks"):
+        images(tmp_path / "b", "{name}/" + kind + "/{index}.png")
+    assert not load(tmp_path / "a").warnings and "count as examples of 'ant'" in load(tmp_path / "b").warnings[0]

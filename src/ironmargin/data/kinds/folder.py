@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from ironmargin.data.cache import digest_files
-from ironmargin.data.config import DataConfig
 from ironmargin.data.images import SUFFIXES
 from ironmargin.data.kinds import label_files
 from ironmargin.data.kinds.containers import containers_among, holds_images, is_image, subfolders, unwrapped
@@ -19,6 +18,7 @@ from ironmargin.errors import InputError
 
 Classes = dict[str, list[Path]]
 
+_MASKS = ("mask", "masks", "annotations", "ground_truth")
 _CURE = "Put them in one subfolder for each class, or name a table of their labels with --label-file."
 
 
@@ -55,11 +55,9 @@ def read(path: Path, _: list[Path], request: Request) -> Source:
             f"Left out {listed(folder.name for folder in unread)} in {path}: only train, val and test with class "
             "folders are read. If a table has the labels, name it with --label-file."
         )
-    elif not as_before and _tables_disagree(path):
-        request.warn(
-            f"The classes are taken from the folders in {path}, but {label_files.candidates(path)[0].name} gives the "
-            "images in one folder different labels. To read those instead, name that file with --label-file."
-        )
+    elif not as_before:
+        _warn_of_other_labels(path, splits, request)
+    _warn_of_masks(splits, request)
     if skipped:
         request.warn(
             f"Left out {len(skipped):,} files in {path} that are not images in a class folder: "
@@ -135,13 +133,21 @@ def _unwrapped(folder: Path, request: Request) -> Path:
     return folder if is_class else unwrapped(folder)
 
 
-def _tables_disagree(path: Path) -> bool:
-    try:
-        labelled = label_files.read(path, Request(DataConfig()))
-    except InputError:
-        return False  # nobody asked for this table to be read
-    pairs = {(file.parent, label) for labels in labelled.values() for file, label in labels.items()}
-    return len(pairs) > len({folder for folder, _ in pairs})
+def _warn_of_other_labels(path: Path, splits: dict[str, Classes], request: Request) -> None:
+    class_of = {file: name for classes in splits.values() for name, files in classes.items() for file in files}
+    if table := label_files.at_odds_with(path, class_of):
+        request.warn(
+            f"The classes are taken from the folders in {path}, but no column of {table.name} sorts the images as "
+            "they do. If the labels are in that file, name it with --label-file."
+        )
+
+
+def _warn_of_masks(splits: dict[str, Classes], request: Request) -> None:
+    for name, files in (item for classes in splits.values() for item in classes.items()):
+        folders = dict.fromkeys(file.parent for file in files)
+        if masks := [each for each in folders if each.name.lower() in _MASKS and tidy(each.name) != name]:
+            request.warn(f"The images in {masks[0]} count as examples of {name!r}. If they are masks, move them away.")
+            return
 
 
 def _is_among(folder: Path, roots: dict[str, Path]) -> bool:

@@ -2,11 +2,12 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, islice
 from pathlib import Path, PurePosixPath
 
+from ironmargin.data.config import DataConfig
 from ironmargin.data.kinds.containers import containers_among, is_container, is_image, subfolders
 from ironmargin.data.kinds.names import SPLITS, files_ending, split_in, visible_files, words
 from ironmargin.data.labels import listed
@@ -22,6 +23,8 @@ Labelled = dict[str, dict[Path, str]]  # for each split, each image's class
 _TINY_IMAGENET = "val_annotations.txt"  # no header: the image, its class, and a box
 _LABEL_WORDS = {*SPLITS, "metadata", "label", "labels", "annotations", "groundtruth", "truth", "classes"}
 _SPLIT_COLUMNS = ("split", "set", "subset", "data set", "dataset")
+_IMAGE_WORDS = {"image", "img", "imageid", "file", "filename", "path", "photo", "picture"}
+_ROW_NUMBERS = ("index", "Unnamed: 0")  # as pandas calls them
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
 _ROWS_SAMPLED = 200
 _JOINED = "the marked column"
@@ -72,6 +75,33 @@ def read(path: Path, request: Request) -> Labelled:
     if "all" in labelled and len(labelled) > 1:
         labelled["train"] = labelled.pop("all") | labelled.get("train", {})
     return labelled
+
+
+def at_odds_with(path: Path, class_of: Mapping[Path, str]) -> Path | None:
+    """A table under `path` that describes these images, but has no column which sorts them as their classes do."""
+    if not (files := candidates(path)):
+        return None
+    images, request = _Images(path), Request(DataConfig())
+    for file in files:
+        try:
+            cells = _cells(file, images, request)
+            names = _image_column(cells, images, required=False)
+        except InputError:
+            continue  # nobody asked for this table to be read
+        if names is None:
+            continue
+        found = (images.called(name, file.parent, _split_of(file)) for name in cells.columns[names])
+        classes = [class_of.get(each[0]) if len(each) == 1 else None for each in found]
+        others = [texts for column, texts in cells.columns.items() if column != names]
+        marks = zip(*(texts for texts in others if _MARKS.keys() >= set(texts)), strict=True)  # a column for each class
+        if others and not any(_sorts_alike(column, classes) for column in (*others, list(marks)) if column):
+            return file
+    return None
+
+
+def _sorts_alike(cells: Iterable[Hashable], classes: Sequence[str | None]) -> bool:
+    pairs = {(cell, name) for cell, name in zip(cells, classes, strict=True) if name is not None}
+    return len(pairs) == len({cell for cell, _ in pairs}) == len({name for _, name in pairs})
 
 
 def _read_one(file: Path, images: "_Images", earlier: _Earlier, request: Request, *, required: bool) -> Labelled:
@@ -127,7 +157,7 @@ def _cells(file: Path, images: "_Images", request: Request) -> Cells:
 
 
 def _image_column(cells: Cells, images: "_Images", *, required: bool) -> str | None:
-    """The column that names the most images. Classes and row numbers can pass for names such as 1.png."""
+    """The column that names the most images. Classes, row numbers and other IDs can pass for names such as 1.png."""
 
     def merit(column: str) -> tuple[bool, bool, int]:
         found = {cell for cell in islice(cells.columns[column], _ROWS_SAMPLED) if cell and images.with_stem(cell)}
@@ -137,7 +167,17 @@ def _image_column(cells: Cells, images: "_Images", *, required: bool) -> str | N
 
     merits = {column: merit(column) for column in cells.columns}
     has_suffix, many, count = merits[best := max(merits, key=merits.__getitem__)]
-    return best if has_suffix or many or (required and count) else None
+    if not (has_suffix or many):
+        return best if required and count else None
+    rivals = [column for column, each in merits.items() if each >= (has_suffix, many, 0.9 * count)]
+    rivals = [column for column in rivals if column not in _ROW_NUMBERS] or rivals
+    rivals = [column for column in rivals if _IMAGE_WORDS.intersection(words(column))] or rivals
+    if not has_suffix and len({cells.columns[column].lines for column in rivals}) > 1:
+        raise InputError(
+            f"Any of the columns {listed(rivals)} of {cells.name} could name the images. Call only the right one "
+            "'image', or give its names their extension."
+        )
+    return rivals[0]
 
 
 def _from_one_hot(cells: Cells, columns: Sequence[str]) -> Texts | None:
@@ -192,8 +232,15 @@ class _Images:
         self._index: dict[tuple[str, ...], list[Path]] = defaultdict(list)
         for file in self.files:
             parts = _parts(file.absolute().as_posix())
-            self._index[parts[-1:]].append(file)
-            self._index[parts[-2:]].append(file)
+            for start in range(max(0, len(root.absolute().parts) - 1), len(parts)):
+                self._index[parts[start:]].append(file)
+        # A spreadsheet, or pandas, saves the name 0012 as 12.
+        padded = {parts[0]: files for parts, files in self._index.items() if parts[0].isdecimal() and len(parts) == 1}
+        for stem, files in padded.items():
+            if (bare := stem.lstrip("0") or "0") not in padded:
+                self._index[(bare,)] += files
+        namesakes = (files for parts, files in self._index.items() if len(parts) == 1 < len(files))
+        self._splits_share_names = any(len({*map(self.split_of, files)} - {"all"}) > 1 for files in namesakes)
 
     def with_stem(self, name: str) -> list[Path]:
         """The images of that name, whatever their extension and their folders."""
@@ -205,13 +252,16 @@ class _Images:
     def called(self, name: str, beside: Path, split: str | None) -> list[Path]:
         """The images that `name` may mean, in a table that lies `beside` them and describes `split`."""
         parts, suffix = _parts(name), PurePosixPath(name).suffix.lower()
-        found = self._index.get(parts[-2:]) or self.with_stem(name)
+        found = next(filter(None, (self._index.get(parts[start:]) for start in range(len(parts)))), [])
+        # Where each split counts from 1.png, another split's image must not stand in for one that is missing.
+        meant = next(filter(None, map(self._splits.get, parts[:-1])), split or "train")
+        if self._splits_share_names and len(found) == 1 and meant in self._splits.values():
+            return found if self.split_of(found[0]) in (meant, "all") else []
         if len(found) < 2:
             return found
         exact = _parts((beside.absolute() / name).as_posix())
         for fits in (
             lambda file: _parts(file.absolute().as_posix()) == exact,
-            lambda file: _parts(file.absolute().as_posix())[-len(parts) :] == parts,
             lambda file: self.split_of(file) == (split or "train"),
             lambda file: file.suffix.lower() == suffix,
         ):
