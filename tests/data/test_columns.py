@@ -252,3 +252,12 @@ def test_streamed_rows_follow_the_schema(tmp_path):
     assert everything(loans(tmp_path, stream=True).test).tolist() == X
     other = loans(tmp_path, LOANS.replace("rent", "boat"), stream=True)
     assert everything(other.test)[:2, :2].tolist() == [[0, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("blank", ["", "?"])
+def test_a_test_table_whose_labels_are_withheld_is_left_out(blank, tmp_path):
+    put(tmp_path / "train.csv", "x,label\n" + "".join(f"{n}.5,{n % 2}\n" for n in range(20)))
+    put(tmp_path / "test.csv", f"x,label\n1.5,{blank}\n2.5,{blank}\n")
+    assert any("test.csv, whose column 'label' is empty" in note for note in load(tmp_path).notes)
+    put(tmp_path / "test.csv", f"x,label\n1.5,{blank}\n2.5,1\n")
+    assert "row 2, column 'label': the label is missing" in refusal(tmp_path)

@@ -46,6 +46,9 @@ def from_cells(name: str, splits: Sequence[str], read: Callable[[str, list[str]]
         if split == "test" and parts and (label not in cells.columns or (cells.width or 0) < (width or 0)):
             request.note(f"Left out {cells.name}, which has no column {label!r}.")
             continue
+        if split == "test" and parts and label and set(cells.columns[label]) <= {"", "?"}:
+            request.note(f"Left out {cells.name}, whose column {label!r} is empty.")
+            continue
         label = choose_label(cells.name, list(cells.columns), label, request)
         labels = checks.read_labels(cells, label, request, classes)
         classes.update(np.unique(labels).tolist())
