@@ -117,12 +117,12 @@ def test_the_onnx_file_takes_the_columns_and_can_be_attacked(run, table, cli, tm
     onnxruntime, file = pytest.importorskip("onnxruntime"), tmp_path / "model.onnx"
     assert "one input for each column" in cli("export", run.path, "--out", file).out
     columns = {"home": np.array(["rent", "", "boat"], object)}
-    numbers = {"balance": [np.nan, 5, -70], "rate": [0.1, 0.2, 0.05], "linear": [1, 2, 3], "insured": [0, 1, 0]}
+    numbers = {"balance": [np.nan, 5, -70], "rate": [0.1, 0.2, 0.05], "linear": [1, np.nan, 3], "insured": [0, 1, 0]}
     columns |= {name: np.array(values, np.float32) for name, values in numbers.items()}
     (logits,) = onnxruntime.InferenceSession(file).run(["logits"], columns)
     rows = tmp_path / "rows.csv"
-    rows.write_text("home,balance,rate,linear,insured\nrent,,10%,1,0\n,5,20%,2,1\nboat,-70,5%,3,0\n")
-    with pytest.warns(im.IronmarginWarning, match="'boat'"):
+    rows.write_text("home,balance,rate,linear,insured\nrent,,10%,1,0\n,5,20%,,1\nboat,-70,5%,3,0\n")
+    with pytest.warns(im.IronmarginWarning, match="'boat'"), pytest.warns(im.IronmarginWarning, match="the median"):
         assert logits == pytest.approx(im.load(run.path)(rows).detach().numpy(), abs=1e-4)
 
     options = ["--data", table, "--eps", 0.5, "--protocol", "pgd40", "--json"]

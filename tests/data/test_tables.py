@@ -210,11 +210,18 @@ def test_a_later_table_is_never_read_differently_in_silence(tmp_path):
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [("7;12", "'12' may be in another unit"), ("7%;12%", "'7%' may be in another unit"), ("?;1%", r"the row\.$")],
+    [("7;12", "'12' may be in another unit"), ("7%;12%", "'7%' may be in another unit")],
 )
 def test_a_later_table_keeps_the_units_and_columns_of_training(row, message, tmp_path):
     with pytest.raises(InputError, match=message):
         later_rows(tmp_path, f"income;rate\n{row}\n")
+
+
+def test_a_later_table_with_a_new_gap_is_filled_aloud_or_refused(tmp_path):
+    with pytest.warns(IronmarginWarning, match="takes 6234, the median"):
+        assert later_rows(tmp_path, "income;rate\n?;25%\n") == [6234, 0.25]
+    with pytest.raises(InputError, match=r"the row\.$"):
+        later_rows(tmp_path, "income;rate\n?;1%\n", fill_missing=False)
 
 
 def test_a_test_table_follows_the_training_table(tmp_path):

@@ -46,12 +46,11 @@ def add_encoding(model: Any, schema: "Schema") -> None:
                 code = node("LabelEncoder", cells, domain=_ML_DOMAIN, **table)
                 is_each = node("Equal", code, constant(range(count + column.has_missing), np.int64))
                 yield node("Cast", is_each, to=types.FLOAT)
-            elif column.has_missing:
+            else:
                 is_missing = node("IsNaN", cells)
                 yield node("Where", is_missing, constant(column.fill, np.float32), cells)
-                yield node("Cast", is_missing, to=types.FLOAT)
-            else:
-                yield cells
+                if column.has_missing:
+                    yield node("Cast", is_missing, to=types.FLOAT)
 
     second_axis = constant([1], np.int64)
     node("Concat", *[feature for column in schema for feature in features(column)], axis=1)
