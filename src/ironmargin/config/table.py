@@ -137,8 +137,8 @@ def _rule(column: "Column", asked: ColumnRule) -> "Rule":
     if asked.budget or asked.range != (None, None) or (asked.direction and column.kind != "binary"):
         takes = "0, up or down" if column.kind == "binary" else "0"
         raise InputError(
-            f"{column.name} is a category, so its rule can only be {takes}; 0 fixes it. Say how many categories may "
-            "change with --categories."
+            f"{column.name} is a category, so its rule can only be {takes}. A rule of 0 fixes it. Say how many "
+            "categories may change with --categories."
         )
     return replace(rule, is_category=True, baseline=column.baseline or column.kind == "binary")
 

@@ -20,8 +20,8 @@ class Run:
 
     Attributes:
         path: The run's folder.
-        model: Its best model, in eval mode and on the CPU. A module of your own is on the device that it came from.
-            A table's model also takes a DataFrame or a file, as one from `load` does.
+        model: Its best model, in eval mode. It is on the CPU, except that a module of your own is on the device that
+            it came from. It takes what a model from `load` takes, which for a table may be a DataFrame or a file.
         config: The full configuration, as in `config.yaml`.
         metrics: One record for each epoch, as in `metrics.jsonl`.
         evaluation: The final `Evaluation`, which is also a mapping. It is None if the configuration skipped it.
