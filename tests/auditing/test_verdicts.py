@@ -62,6 +62,14 @@ def test_a_warning_undermines_a_pass_and_not_a_fail(audit):
     assert audit("arrays", "--min-robust", "10%", "--sample", 40, "--surrogate", "models.py:good").code == 0
 
 
+def test_an_attack_of_ones_own_passes_nothing_alone(audit):
+    Path("attacks.py").write_text("def idle(model, x, y, threat):\n    return x")
+    alone = ("--protocol", "none", "--attack", "attacks.py:idle")
+    assert audit("good", *alone, "--min-robust", "90%").code == 3  # the truth is 75%
+    assert "Only attacks of your own" in Audit.load("out").checks[0].reason
+    assert audit("good", *alone, "--eps", 0.001, "--min-worst-class", "90%", "--min-proved", "90%").code == 0
+
+
 def test_the_first_rows_of_sorted_data_pass_nothing(audit):
     assert audit("good", "--limit", 50, "--min-clean", "50%").code == 3
     assert verdicts() == {"clean accuracy": "cannot tell"} and Audit.load("out").data.absent_classes == ["1"]

@@ -96,7 +96,7 @@ class Bench:
             description=f"An attacker who knows the model may {threat.describe(kind=sample.kind)}.",
             proved=proof and checks.share(proof["proved"], sample.count),
             warnings=[caution for caution in cautions if caution not in known],
-            next_step=result.next_step,
+            next_step=_next_step(result),
             threat=threat.to_dict(),
             protocol=entry.protocol,
             budget=as_json(result.budget),
@@ -131,6 +131,15 @@ class Bench:
                 folder=folder.name,
                 **checks.figures(result.correct[name, severity].tolist(), candidate.sample),
             )
+
+
+def _next_step(result: Evaluation) -> str | None:
+    """What to do if the figure may be too high. It cannot be if every example that counts as robust is proved."""
+    proof = result.get("certification")
+    if int(result.robust.sum()) == (proof["proved"] if proof else 0):
+        return None
+    alone = "Only attacks of your own were run. Run them after a protocol, such as fast."
+    return result.next_step or (alone if result.protocol == "none" else None)
 
 
 def _in_order(case: tuple[str, int]) -> tuple[int, int]:
