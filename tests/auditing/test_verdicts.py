@@ -147,6 +147,22 @@ def test_a_stopped_audit_resumes_to_the_same_result(audit, monkeypatch):
     assert Audit.load("out").measurements == Audit.load("whole").measurements
 
 
+def test_work_is_done_again_if_code_that_the_model_calls_has_changed(cli, here):
+    np.savez("images.npz", x=np.repeat(np.float32([0.2, 0.8] * 10), 16).reshape(20, 1, 4, 4), y=[0, 1] * 10)
+    Path("net.py").write_text(
+        "import pathlib, torch\n"
+        "def net():\n"
+        "    layer, middle = torch.nn.Linear(1, 2), float(pathlib.Path('middle').read_text())\n"
+        "    layer.weight.data, layer.bias.data = torch.tensor([[-1.0], [1.0]]), torch.zeros(2)\n"
+        "    layer.register_forward_pre_hook(lambda _, x: x[0].mean((2, 3)) - middle)\n"
+        "    return layer"
+    )
+    Path("plan.yaml").write_text("threats: []\ncorruptions: [{corruption: blur, severity: 1, min_accuracy: 75%}]")
+    for middle, code in (("0.5", 0), ("0.9", 3)):
+        Path("middle").write_text(middle)
+        assert cli("audit", "net.py:net", "plan.yaml", "--data", "images.npz", "--out", "out").code == code
+
+
 def test_the_command_line_overrules_a_plan_and_says_so(audit):
     plan = "sample: 100\nthreats:\n- threat: linf:0.5\n  protocol: pgd40\n  min_accuracy: 95%"
     done = audit("good", "--min-robust", "50%", "--sample", 90, plan=plan)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,10 @@ from ironmargin.auditing.agenda import Agenda, Trial
 from ironmargin.auditing.candidate import Candidate
 from ironmargin.data.corruptions import CORRUPTIONS
 from ironmargin.evaluation import Evaluation
-from ironmargin.evaluation.corrupted import evaluate_corruptions
+from ironmargin.evaluation.corrupted import CorruptionResult, evaluate_corruptions
 from ironmargin.reporting.audit import WORK, Caution, Measurement
 from ironmargin.reporting.audit_words import title_of
-from ironmargin.runs.journal import Journal
+from ironmargin.runs.journal import Journal, OtherWorkError
 from ironmargin.runs.results import NEXT_STEPS
 from ironmargin.runtime.fingerprints import as_json
 from ironmargin.runtime.world import World
@@ -107,7 +108,8 @@ class Bench:
     def _corruption(self, name: str, severities: list[int]) -> Iterator[Measurement]:
         candidate, request = self.candidate, self.candidate.subject.request
         folder = self.out / WORK / candidate.folder(name, severities)
-        result = evaluate_corruptions(
+        measure = partial(
+            evaluate_corruptions,
             candidate.subject.model,
             candidate.examples,
             corruptions=[name],
@@ -117,6 +119,11 @@ class Bench:
             batch_size=request.evaluation.batch_size,
             world=self.world,
         )
+        try:
+            result = measure()
+        except OtherWorkError:  # the model has changed in a way that its fingerprint cannot see
+            self.world.on_writer(Journal(folder, CorruptionResult.KIND).discard)
+            result = measure()
         for entry in result["corruptions"]:
             severity = entry["severity"]
             yield Measurement(
