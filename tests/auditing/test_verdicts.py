@@ -53,6 +53,12 @@ def test_the_worst_class_and_the_proof_have_thresholds_of_their_own(audit):
     assert checks == {"accuracy": (0.75, "pass"), "worst-class": (0.55, "fail"), "proved": (0.75, "pass")}
 
 
+def test_a_check_on_the_worst_class_says_if_the_data_lacks_a_class(audit):
+    np.savez("points.npz", x=X[Y == 1], y=Y[Y == 1])
+    assert audit("good", "--min-worst-class", "50%").code == 0
+    assert "Only 1 of the 2 classes" in Audit.load("out").checks[0].reason
+
+
 def test_a_warning_undermines_a_pass_and_not_a_fail(audit):
     assert audit("arrays", "--min-robust", "10%", "--min-clean", "90%", "--sample", 40).code == 3
     result = Audit.load("out")

@@ -128,6 +128,8 @@ def _check(
         where = f" on the class {found.worst_class}" if measure == "worst-class" else ""
         seen = f"It is {percent(figure.value)}{where} (95% interval {audit_words.interval(figure)}), "
         seen += f"and must be at least {100 * threshold:g}%."
+        if measure == "worst-class" and (present := len(set(sample.labels))) < len(sample.class_names):
+            seen += f" Only {present:,} of the {len(sample.class_names):,} classes have an example here."
 
     verdict: Verdict = "cannot tell"
     leans_to_pass = figure.value <= threshold if measure == "drop" else figure.value >= threshold
