@@ -119,6 +119,8 @@ def test_other_data_and_other_questions_are_refused_before_any_attack(audit, mon
         return done.err
 
     assert "give --sample 30 --seed 0" in refusal("--against", "earlier", "--sample", 31)
+    assert "give --sample 30" in refusal("--against", "earlier/report.html", "--sample", 31)
+    assert "write --against earlier" in refusal("earlier", plan=None)
     assert "did not measure ℓ₂ 1" in refusal("--against", "earlier", plan="threats:\n- {threat: 'l2:1', max_drop: 1%}")
     assert "holds an audit of another model" in refusal("--against", "earlier", out="earlier")
     assert "already holds report.html" in refusal(
@@ -195,6 +197,11 @@ def test_the_command_line_overrules_a_plan_and_says_so(audit):
         ("threats: [linf:1, 'patch:2']", (), "images"),
         ("threats:\n- {threat: 'l3:1', protocol: autoattack}", (), "defined for Linf, L2 and L1"),
         ("threats:\n- {threat: ['linf:1', 'l2:1'], min_proved: 5%}", (), "cannot be had"),
+        ("threats:\n- {threat: ['linf:1', 'l2:1'], proof_seconds: 1}", (), "cannot be had"),
+        ("threats:\n- {threat: 'linf:1', min_robust: 5%}", (), "calls min_robust min_accuracy"),
+        ("threats:\n- threat: [linf:1, spatial:10,2]", (), "needs quotes"),
+        ("threats:\n- threat: [main, l2:1]", (), "main cannot be part of a union"),
+        ("threats:\n- linf: 1", (), "Begin it like `- threat: linf:8/255`"),
         ("corruptions: [blur]", (), "are for images"),
         ("corruptions: [blurr]", (), "Did you mean 'blur'"),
         ("corruptions:\n- {corruption: blur, severity: 6}", (), "severity cannot be 6"),

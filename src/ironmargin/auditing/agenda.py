@@ -39,7 +39,7 @@ class Trial:
 
     @property
     def wants_proof(self) -> bool:
-        return self.entry.prove or self.entry.min_proved is not None
+        return self.entry.prove or self.entry.min_proved is not None or self.entry.proof_seconds > 0
 
 
 @dataclass

@@ -183,7 +183,7 @@ def _settle_proofs(candidate: Candidate, agenda: Agenda, *, is_default: bool) ->
 
 def _without_proofs(agenda: Agenda) -> Agenda:
     """Nothing is asked of the earlier model's proofs."""
-    unproved = {"prove": False, "min_proved": None}
+    unproved = {"prove": False, "min_proved": None, "proof_seconds": 0.0}
     return replace(
         agenda, trials=[replace(each, entry=each.entry.model_copy(update=unproved)) for each in agenda.trials]
     )

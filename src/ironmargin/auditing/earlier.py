@@ -11,6 +11,7 @@ from ironmargin.errors import InputError
 from ironmargin.models import ModelConfig
 from ironmargin.models.kinds import card_of, kind_of
 from ironmargin.reporting.audit import FILE_NAME, Audit, Sample
+from ironmargin.reporting.audit_files import FILES
 from ironmargin.runs.directory import RunDirectory
 from ironmargin.runtime.user_code import names_code
 from ironmargin.settings import validated
@@ -19,6 +20,7 @@ from ironmargin.workflows.subject import Subject, open_subject
 
 def stored_audit(target: str) -> Audit | None:
     path = Path(target).expanduser()
+    path = path.parent if path.name in FILES else path
     return Audit.load(path) if path.suffix.lower() == ".json" or (path / FILE_NAME).is_file() else None
 
 

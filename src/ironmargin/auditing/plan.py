@@ -36,10 +36,12 @@ Share = Annotated[float | None, BeforeValidator(parse_share)]
 class _Section(Settings):
     @model_validator(mode="before")
     @classmethod
-    def _has_no_blanks(cls, given: Any) -> Any:
-        """A threshold left blank would otherwise be no threshold, and its check would vanish."""
+    def _check_keys(cls, given: Any) -> Any:
+        """A blank threshold would be none, and its check would vanish. min_robust would get min_proved as a hint."""
         if isinstance(given, Mapping) and (blank := [k for k in cls.model_fields if k in given and given[k] is None]):
             raise ValueError(f"{blank[0]} has no value. Give it one, indented if it is on the next line, or remove it.")
+        if isinstance(given, Mapping) and (flags := [key for key in ("min_robust", "min_clean") if key in given]):
+            raise ValueError(f"a plan calls {flags[0]} min_accuracy, and has it under `clean` or in a threat's entry.")
         return given
 
 
@@ -66,8 +68,13 @@ class ThreatEntry(Thresholds):
     def _names_no_code(cls, value: Any) -> Any:
         texts = [value] if isinstance(value, str) else value
         if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
-            raise ValueError(f"write it as --threat takes it, such as linf:8/255 with no space, and not as {value!r}.")
+            raise ValueError(
+                f"write it as --threat takes it, such as linf:8/255 with no space, and not as {value!r}. Between "
+                "brackets, one with a comma needs quotes, as in ['spatial:30,3']."
+            )
         texts = [text.strip() for text in texts]
+        if MAIN in texts and len(texts) > 1:
+            raise ValueError(f"{MAIN} cannot be part of a union. Write out each part with its size.")
         if files := [text for text in texts if names_code(text.lower())]:
             raise ValueError(
                 f"{files[0]} is code, which a plan never makes us load. Write {MAIN} here, and if you trust that "
@@ -92,6 +99,13 @@ class CorruptionEntry(Thresholds):
     @classmethod
     def _as_list(cls, value: Any) -> Any:
         return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_mapping(entry: Any, key: str) -> Mapping[str, Any]:
+    if isinstance(entry, Mapping) and key not in entry:
+        example = "linf:8/255" if key == "threat" else "blur"
+        raise InputError(f"it names no {key}. Begin it like `- {key}: {example}`, with any other keys beneath that.")
+    return entry if isinstance(entry, Mapping) else {key: entry}
 
 
 class Plan(_Section):
@@ -119,13 +133,15 @@ class Plan(_Section):
         entries = []
         for number, entry in enumerate([value] if isinstance(value, str) else value, 1):
             try:
-                entries.append(validated(kind, entry if isinstance(entry, Mapping) else {key: entry}))
+                entries.append(validated(kind, _as_mapping(entry, key)))
             except InputError as error:
                 raise ValueError(f"entry {number}: {error}") from None
         return entries
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder, and a plan is a YAML file. To compare, write --against {path}.")
         content = read_yaml(path)
         if not isinstance(content, Mapping) or not content:
             raise InputError(f"{path} is not a plan. Write lines of `key: value`, such as `threats: [linf:8/255]`.")
