@@ -135,3 +135,5 @@ def test_a_plan_fixes_the_rules_of_a_table(cli, here):
     _, attacked = Audit.load("out").measurements
     assert attacked.right == "1" * 75 + "0" * 25 + "1" * 100  # the rows within 0.5 below the boundary
     assert "could not touch: b." in page("out").select_one(".gaps").text  # it is whole, and its budget is below 1
+    assert "<b>a may move by up to 0.5" in page("out").select_one(".reach").get_text(" ")
+    assert "Of the 100 other rows, 75 are robust." in page("out").select_one(".warnings").text

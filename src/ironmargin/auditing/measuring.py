@@ -13,15 +13,17 @@ from ironmargin.auditing import checks
 from ironmargin.auditing.agenda import Agenda, Trial
 from ironmargin.auditing.candidate import Candidate
 from ironmargin.data.corruptions import CORRUPTIONS
+from ironmargin.data.tables.wording import reach_of
 from ironmargin.evaluation import Evaluation
 from ironmargin.evaluation.corrupted import CorruptionResult, evaluate_corruptions
-from ironmargin.reporting.audit import WORK, Caution, Measurement
+from ironmargin.reporting.audit import WORK, Caution, Measurement, Sample
 from ironmargin.reporting.audit_words import title_of
 from ironmargin.runs.journal import Journal, OtherWorkError
 from ironmargin.runs.results import NEXT_STEPS
 from ironmargin.runtime.fingerprints import as_json
 from ironmargin.runtime.world import World
 from ironmargin.threats import Linf, Threat
+from ironmargin.threats.table import goal_of
 from ironmargin.workflows.evaluate import evaluate_split
 
 
@@ -96,9 +98,10 @@ class Bench:
             title=title_of(threat.name, sample.kind) + trial.remark,
             description=f"An attacker who knows the model may {threat.describe(kind=sample.kind)}.",
             proved=proof and checks.share(proof["proved"], sample.count),
-            warnings=[caution for caution in cautions if caution not in known],
+            warnings=[caution for caution in cautions if caution not in known] + _on_goal(threat, result, sample),
             next_step=_next_step(result),
             threat=threat.to_dict(),
+            columns=reach_of(schema, threat) if (schema := self.candidate.subject.data.schema) else {},
             protocol=entry.protocol,
             budget=as_json(result.budget),
             folder=folder.name,
@@ -147,6 +150,17 @@ def _next_step(result: Evaluation) -> str | None:
         return None
     alone = "Only attacks of your own were run. Run them after a protocol, such as fast."
     return result.next_step or (alone if result.protocol == "none" else None)
+
+
+def _on_goal(threat: Threat, result: Evaluation, sample: Sample) -> list[Caution]:
+    if (goal := goal_of(threat)) is None:
+        return []
+    attacked = [robust for robust, label in zip(result.robust.tolist(), sample.labels, strict=True) if label != goal]
+    message = (
+        f"The attacker wants the answer {sample.class_names[goal]}, so rows of that class were not attacked, and "
+        f"count as robust if they are right. Of the {len(attacked):,} other rows, {sum(attacked):,} are robust."
+    )
+    return [Caution(code="one-goal", message=message)]
 
 
 def _in_order(case: tuple[str, int]) -> tuple[int, int]:

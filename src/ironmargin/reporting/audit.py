@@ -65,6 +65,7 @@ class Measurement(BaseModel):
     warnings: list[Caution] = []
     next_step: str | None = None
     threat: dict[str, Any] | None = None
+    columns: dict[str, str] = {}  # of a table: what the attacker may do to each, in its own units
     protocol: str | None = None
     budget: dict[str, Any] | None = None
     corruption: str | None = None

@@ -9,6 +9,7 @@ from ironmargin.reporting.audit import Audit, Figure, Identity, Measurement
 from ironmargin.reporting.tables import Table
 from ironmargin.runtime.tasks import is_imbalanced
 
+_COLUMNS_SHOWN = 15
 _TITLES = {
     "linf": "Small changes to every {part}",
     "l2": "Small changes, spread freely over the {part}s",
@@ -150,6 +151,14 @@ def changes(audit: Audit, *, plain: bool = False) -> Table:
     caption += " A corruption is listed only if it got worse by more than chance." if severities(audit) else ""
     header = ["Threat", "Before", "Now", "Change", "95% interval", "Newly wrong", "Newly right"]
     return Table(f"Against {audit.against.name}", caption, header, "lrrrrrr", rows)
+
+
+def reach(found: Measurement) -> Table:
+    """What may happen to a table's columns. Those that cannot change come last, in case there are too many."""
+    rows = sorted(found.columns.items(), key=lambda row: row[1].startswith(("cannot change", "fixed")))
+    caption = f"These are {_COLUMNS_SHOWN} of {len(rows):,} columns, and audit.json lists them all."
+    shown = rows[:_COLUMNS_SHOWN]
+    return Table("Columns", caption if rows != shown else "", ["Column", "Change allowed"], "ll", shown)
 
 
 def warnings(audit: Audit) -> Iterator[str]:
