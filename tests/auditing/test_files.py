@@ -60,7 +60,7 @@ def images(tmp_path_factory):
     settings = {"data": str(folder / "data"), "threat.eps": 0.2, "evaluation": {"split": "none"}}
     settings["training"] = {"epochs": 4, "batch_size": 32}
     run = im.train(QUICK | settings, out=folder / "run", progress=False, report=False)
-    assert main(["audit", str(run.path), "--sample", "12", "--min-clean", "20%"]) == 0
+    assert main(["audit", str(run.path), "--sample", "12", "--min-clean", "20%", "--against", str(run.path)]) == 0
     (out,) = run.path.glob("audits/*")
     return out
 
@@ -88,13 +88,15 @@ def test_a_run_is_compared_with_its_export_on_the_same_share_of_its_data(images,
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_page_fits_a_phone(images):
+def test_the_page_fits_a_phone_and_prints_its_table_as_one(images):
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
         tab = browser.new_context(offline=True, viewport={"width": 360, "height": 800}).new_page()
         tab.goto((images / "report.html").as_uri())
         assert tab.evaluate("[...document.images].every(i => i.naturalWidth > 0)")
         assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+        tab.emulate_media(media="print")
+        assert tab.evaluate("getComputedStyle(document.querySelector('.cards tbody tr')).display") == "table-row"
         browser.close()
 
 

@@ -96,6 +96,11 @@ def test_a_model_and_its_stored_audit_give_the_same_paired_change(audit):
     assert Audit.load("again").checks == Audit.load("out").checks and Audit.load("again").against.audited
 
 
+def test_an_earlier_figure_that_may_be_too_high_is_marked(audit):
+    audit("good", "--against", "models.py:arrays", "--sample", 20)
+    assert "%? |" in Path("out/summary.md").read_text(encoding="utf-8").partition("## Against")[2]
+
+
 def test_an_unchanged_model_has_lost_nothing_however_small_the_sample(audit):
     audit("good", "--sample", 30, "--seed", 4, out="earlier")
     assert audit("good", "--against", "earlier", "--max-drop", "0%").code == 0

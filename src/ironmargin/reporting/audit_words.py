@@ -10,6 +10,7 @@ from ironmargin.reporting.tables import Table
 from ironmargin.runtime.tasks import is_imbalanced
 
 _COLUMNS_SHOWN = 15
+_DOUBTFUL = " A figure with a ? may be far too high."
 _TITLES = {
     "linf": "Small changes to every {part}",
     "l2": "Small changes, spread freely over the {part}s",
@@ -101,11 +102,15 @@ def severities(audit: Audit) -> list[int]:
     return sorted({severity for each in by_corruption(audit) for severity in each})
 
 
+def _marked(accuracy: float, doubt: str | None) -> str:
+    return percent(accuracy) + ("?" if doubt else "")
+
+
 def tables(audit: Audit) -> Iterator[Table]:
     rows, proofs = of_kind(audit, "clean", "threat"), any(each.proved for each in audit.measurements)
     columns = {
         "Threat": ["none" if each.kind == "clean" else each.name for each in rows],
-        "Accuracy": [percent(each.accuracy.value) + ("?" if each.next_step else "") for each in rows],
+        "Accuracy": [_marked(each.accuracy.value, each.next_step) for each in rows],
         "95% interval": [interval(each.accuracy) for each in rows],
         "Balanced": [percent(each.balanced_accuracy) for each in rows] if has_imbalance(audit) else [],
         "Worst class": [f"{percent(each.worst_class_accuracy.value)} ({each.worst_class})" for each in rows],
@@ -114,7 +119,7 @@ def tables(audit: Audit) -> Iterator[Table]:
     columns = {name: cells for name, cells in columns.items() if cells}
     protocols = " and ".join(dict.fromkeys(f"the {each.protocol} protocol" for each in rows if each.protocol))
     caption = f"On {examples(audit)}" + (f", by {protocols}." if protocols else ".")
-    caption += " A figure with a ? may be far too high." if any(each.next_step for each in rows) else ""
+    caption += _DOUBTFUL if any(each.next_step for each in rows) else ""
     align = "".join("l" if name in ("Threat", "Worst class") else "r" for name in columns)
     yield Table("Accuracy under attack", caption, list(columns), align, list(zip(*columns.values(), strict=True)))
     if audit.against:
@@ -139,16 +144,17 @@ def changes(audit: Audit, *, plain: bool = False) -> Table:
     for each in audit.measurements:
         if each.kind == "corruption" and not (each.change and each.change.drop.low > 0):
             continue
-        name, now = "none" if each.kind == "clean" else each.name, percent(each.accuracy.value)
+        name, now = "none" if each.kind == "clean" else each.name, _marked(each.accuracy.value, each.next_step)
         if plain:
             name = each.title + {"clean": "", "threat": f" ({name})"}.get(each.kind, f" at severity {each.severity}")
         if change := each.change:
             counts = [f"{len(positions):,}" for positions in (change.newly_wrong, change.newly_right)]
-            rows.append([name, percent(change.before), now, *gain(change.drop), *counts])
+            rows.append([name, _marked(change.before, change.doubt), now, *gain(change.drop), *counts])
         else:
             rows.append([name, "not measured", now, "", "", "", ""])
     caption = "Both were tested on the same examples. Changes are in percentage points."
     caption += " A corruption is listed only if it got worse by more than chance." if severities(audit) else ""
+    caption += _DOUBTFUL if any("?" in before + now for _, before, now, *_ in rows) else ""
     header = ["Threat", "Before", "Now", "Change", "95% interval", "Newly wrong", "Newly right"]
     return Table(f"Against {audit.against.name}", caption, header, "lrrrrrr", rows)
 
