@@ -7,6 +7,8 @@ import pytest
 
 import ironmargin as im
 from ironmargin.auditing import measuring
+from ironmargin.auditing.agenda import Trial
+from ironmargin.auditing.plan import ThreatEntry
 from ironmargin.evaluation.attacker import Attacker
 from ironmargin.reporting.audit import Audit
 from tests.auditing.conftest import QUICK_PLAN, X, Y
@@ -107,6 +109,11 @@ def test_an_unchanged_model_has_lost_nothing_however_small_the_sample(audit):
     assert Audit.load("out").data == Audit.load("earlier").data
     Path("models.py").write_text(Path("models.py").read_text().replace("shifted(0.0)", "shifted(0.0).eval()"))
     assert audit("good", "--against", "earlier", "--max-drop", "2%", out="edited").code == 3
+
+
+def test_a_union_is_the_same_question_however_it_was_trained_on():
+    entry, parts = ThreatEntry(threat=("main",)), (im.Linf(0.1), im.Patch(2))
+    assert Trial(im.Union(*parts), entry).key == Trial(im.Union(*parts, train_on="random"), entry).key
 
 
 def test_no_model_passes_against_one_that_was_opened_wrongly(audit):

@@ -12,7 +12,7 @@ from ironmargin.auditing.plan import MAIN, TABLE_RULES, CorruptionEntry, Plan, T
 from ironmargin.data.corruptions import CORRUPTIONS, check_images
 from ironmargin.errors import InputError, check_choice
 from ironmargin.evaluation import EvaluationConfig
-from ironmargin.threats import Threat
+from ironmargin.threats import Threat, Union
 from ironmargin.threats.lp import is_lp
 from ironmargin.workflows.evaluate import check_protocol
 from ironmargin.workflows.subject import Subject, parse_request
@@ -35,7 +35,9 @@ class Trial:
 
     @property
     def key(self) -> str:
-        return key_of("threat", [self.threat.to_dict(), self.entry.protocol])
+        # How a union is trained on makes no difference to an attack.
+        threat = Union(*self.threat.parts) if isinstance(self.threat, Union) else self.threat
+        return key_of("threat", [threat.to_dict(), self.entry.protocol])
 
     @property
     def wants_proof(self) -> bool:
