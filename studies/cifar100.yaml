@@ -12,6 +12,11 @@ compare:
   objectives:
     trades:
       grid: {objective.beta: [3, 6, 12, 24, 48]}
+    pgd-at:
+      grid:
+        - {objective.label_smoothing: 0.2}
+        - {training.radius_ramp: 0.6, objective.label_smoothing: [0, 0.2, 0.5]}
+        - {training.radius_ramp: 1, objective.label_smoothing: 0.2}
     adv-comp-sum:
       objective: {tau: 0.4, scores: softmax, squared: true}
       grid:

@@ -11,6 +11,8 @@ compare:
   objectives:
     trades:
       grid: {objective.beta: [3, 6, 12, 1.5]}
+    pgd-at:
+      grid: {objective.label_smoothing: [0.2, 0, 0.1, 0.4]}
     adv-comp-sum:
       objective: {tau: 0.4, scores: softmax, squared: true}
       grid:
