@@ -5,9 +5,9 @@ import pytest
 import ironmargin as im
 from ironmargin.attacks.patches import search_patch_randomly
 from ironmargin.attacks.poses import search_poses
+from tests.accelerator.counts import count_a_step
 from tests.accelerator.simulator import DEVICE
 from tests.accelerator.test_attacks import problem, searched
-from tests.accelerator.test_training import count_a_step, images
 
 pytestmark = pytest.mark.slow
 
@@ -15,8 +15,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("train_on", ["worst", "random"])
 def test_a_training_step_never_waits(simulator, train_on):
     threat = {"threat.spec": ["patch:2", "spatial:30,1", "linf:0.03"], "threat.train_on": train_on}
-    count_a_step(simulator, {"model": "mlp", "objective.attack_steps": 1} | threat, images(side=8))
-    assert not simulator.waits
+    assert not count_a_step(simulator, {"model": "mlp", "objective.attack_steps": 1} | threat, side=8)[1]
 
 
 @pytest.mark.parametrize(

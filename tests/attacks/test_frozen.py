@@ -177,7 +177,7 @@ def test_training_passes_are_channels_last_if_they_can_be_and_give_the_same_grad
 
 def test_training_passes_leave_no_hook_on_a_weight():
     model = Net().to(memory_format=torch.channels_last)
-    model.body = lambda net, x: net.norm(net.conv(x) - net.conv.weight.mean())
+    model.body = lambda net, x: net.norm(net.conv(x) - net.conv.weight.mean()).contiguous()
     OBJECTIVE(model, X, Y).backward()
     assert not model.conv.weight._backward_hooks
 

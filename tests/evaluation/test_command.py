@@ -83,7 +83,8 @@ def test_what_is_printed(cli, theirs):
     printed = cli(*command, "--limit", 30, "--classes", "[red]a,[/b],:smile:,d")
     assert printed.code == 0 and max(map(len, printed.out.splitlines()[2:])) <= 100
     share = truly_robust(model, x, y, 4 / 255)[:30].float().mean()
-    assert re.search(rf"Robust +{share:.2%} .* 95% interval", printed.out)
+    assert re.search(rf"Robust +{share:.2%} ", printed.out)
+    assert re.search(r"Balanced .* robust, 95% interval", printed.out)  # 22 of these 30 are of one class
     for part in ("first 30 of 80", "3×4×4 in [0, 1], not resized", "ℓ∞ 4/255", "fast, seed 0", ":smile:", "--sample"):
         assert part in printed.out
     assert re.search(r"robust on the class (\[red\]a|\[/b\])", printed.out)
