@@ -129,6 +129,8 @@ class Journal:
 
     @property
     def _noun(self) -> str:
+        if self.kind.endswith("s"):
+            return self.kind
         return f"{'an' if self.kind[0] in 'aeiou' else 'a'} {self.kind}"
 
     def _refusal(self, difference: str) -> OtherWorkError:
