@@ -12,6 +12,7 @@ compare:
     trades:
       objective: {beta: 6}
       training: {radius_ramp: 0.6}
+    pgd-at: {}  # the trainer's default
     psal:
       objective: {auxiliary: logistic, rho: 1, nu: 0.7, scores: softmax, squared: true}
     adv-comp-sum:

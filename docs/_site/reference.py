@@ -132,9 +132,8 @@ def _objective():
     """The options are the constructors' arguments."""
     common = option_names(im.Objective)
     meanings, defaults = _described(im.Objective), inspect.signature(im.Objective).parameters
-    rows = [
-        ("`objective.name`", f"A name from the next table. <br>Default: `{DEFAULT_OBJECTIVE}`. Flag: `--objective`.")
-    ]
+    default = "`{name}`, with a `label_smoothing` of {label_smoothing}".format(**DEFAULT_OBJECTIVE)
+    rows = [("`objective.name`", f"A name from the next table. <br>Default: {default}. Flag: `--objective`.")]
     for key in common:
         rows.append(
             (f"`objective.{key}`", f"{_escaped(meanings[key])} <br>Default: {_default(defaults[key].default)}.")

@@ -61,6 +61,30 @@ def test_an_objectives_numbers_may_be_quoted():
     assert (options["nu"], repr(options["attack_steps"])) == (0.5, "3")
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, {"name": "pgd-at", "label_smoothing": 0.2}),
+        ({"attack_steps": 3, "nu": None}, {"name": "pgd-at", "label_smoothing": 0.2, "attack_steps": 3}),
+        ({"label_smoothing": 0}, {"name": "pgd-at", "label_smoothing": 0}),
+        ({"name": "pgd-at"}, {"name": "pgd-at"}),
+        *(
+            ({key: value}, {"name": "adv-comp-sum", key: value})
+            for key, value in {"nu": 0, "rho": 1, "tau": 1, "scores": "logits", "squared": False}.items()
+        ),
+    ],
+)
+def test_the_objective_when_none_is_named(given, expected):
+    assert parse_config({"objective": given}).objective == expected
+
+
+def test_the_default_objective_has_a_bound():
+    options = dict(parse_config({}).objective)
+    for n_classes in (2, 10, 100):
+        found = im.theory.guarantee(options["name"], n_classes=n_classes, label_smoothing=options["label_smoothing"])
+        assert found.bound == "Comp-sum Corollary 1 (scaled for label smoothing)"
+
+
 def test_options_win_and_another_objective_keeps_the_attack():
     base = {
         "objective": {"name": "psal", "nu": 2, "attack_steps": 3, "attack_maximises": "guided"},

@@ -96,7 +96,8 @@ def test_sigterm_saves_and_a_requeued_command_finishes(tmp_path, monkeypatch, cl
 
 
 @pytest.mark.parametrize(
-    "change", [{"threat.eps": 0.1}, {"objective": "trades"}, {"objective.nu": 7}, {"training.epochs": 9}, {"seed": 1}]
+    "change",
+    [{"threat.eps": 0.1}, {"objective": "trades"}, {"objective.attack_steps": 7}, {"training.epochs": 9}, {"seed": 1}],
 )
 def test_another_experiment_is_refused(tmp_path, monkeypatch, change):
     out = interrupted(tmp_path / "run", monkeypatch)

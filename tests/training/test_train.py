@@ -185,7 +185,7 @@ def test_nothing_is_overwritten(tmp_path, existing):
         ("--set training=3", "must be a section"),
         ("--set training.augment=[corp]", "Did you mean 'crop'"),
         ("--set training.repeats=7", "multiple"),
-        ("--set objective.beta=6", "option of adv-comp-sum"),
+        ("--set objective.beta=6", "option of pgd-at"),
         ("--set objective.nu=high", "nu must be a finite number"),
         ("--objective psal --set objective.form=binary", "two classes"),
         ("--set validation.examples=99999", "Lower it"),

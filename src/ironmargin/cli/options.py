@@ -67,7 +67,7 @@ Epochs = Annotated[int | None, _option("--epochs", "N", "Passes over the trainin
 BatchSize = Annotated[int | None, _option("--batch-size", "N", "Examples in a batch.")]
 Seed = Annotated[int | None, _option("--seed", "N", "The seed of everything random. The default is 0.")]
 Device = Annotated[str | None, _option("--device", "NAME", "auto (the default), cpu, cuda, cuda:N or mps.")]
-Set = Annotated[list[str] | None, _option("--set", "KEY=VALUE", "Any setting, such as objective.nu=0.5. Repeatable.")]
+Set = Annotated[list[str] | None, _option("--set", "KEY=VALUE", "Any setting, such as training.lr=0.1. Repeatable.")]
 SetForFiles = Annotated[
     list[str] | None,
     _option("--set", "KEY=VALUE", "How the files are written: data.decimal, data.fill_missing or data.layout."),

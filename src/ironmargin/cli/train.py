@@ -14,7 +14,10 @@ from ironmargin.runtime.console import printable
 
 Objective = Annotated[
     str | None,
-    Option(metavar="NAME", help="adv-comp-sum (the default), trades, pgd-at or another name; or file.py:Class."),
+    Option(
+        metavar="NAME",
+        help="pgd-at, trades, adv-comp-sum or another name; or file.py:Class. Default: pgd-at with label smoothing.",
+    ),
 ]
 Callback = Annotated[
     list[str] | None,

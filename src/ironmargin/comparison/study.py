@@ -12,7 +12,7 @@ from ironmargin.comparison import grids
 from ironmargin.comparison.grids import Point, dotted
 from ironmargin.config.code import NamedThreat, one_threat, with_threat
 from ironmargin.config.objective import Given, class_of
-from ironmargin.config.settings import DEFAULT_OBJECTIVE, flattened, is_own, merged, nested
+from ironmargin.config.settings import flattened, is_own, merged, nested
 from ironmargin.errors import InputError, check_choice
 from ironmargin.evaluation import EvaluationConfig
 from ironmargin.models import ModelConfig
@@ -203,7 +203,7 @@ def _entry(
     name = own.get("objective.name", label)
     options = option_names(class_of(given))
     # A recipe's own objective keeps its options. The others take from it only what all objectives have.
-    objective = merged({"objective": base or {"name": DEFAULT_OBJECTIVE}}, {"objective": {"name": name}})["objective"]
+    objective = merged({"objective": base}, {"objective": {"name": name}})["objective"]
     objective |= {key: value for key, value in for_all.items() if key in options}
     # A guided start is worth about as much as the gaps that are looked for, so all get it or none does.
     if base.get("attack_maximises") in ("term", "guided") and class_of(given).attack_maximises == "term":

@@ -23,7 +23,7 @@ from ironmargin.runs.yaml_files import parse_yaml, read_yaml
 from ironmargin.settings import Settings, flattened, parse_number, plain, validated
 from ironmargin.training.config import TrainingConfig
 
-DEFAULT_OBJECTIVE = "adv-comp-sum"
+DEFAULT_OBJECTIVE = {"name": "pgd-at", "label_smoothing": 0.2}  # docs/results.md has the evidence
 
 ConfigSource = str | PathLike[str] | Mapping[str, Any] | None
 
@@ -82,7 +82,8 @@ class Config(Settings):
     def _known_options(cls, section: dict[str, Any]) -> dict[str, Any]:
         from ironmargin.objectives import check_options, objective_class
 
-        name = section.get("name", DEFAULT_OBJECTIVE)
+        section = section if "name" in section else _with_default_objective(section)
+        name = section["name"]
         if not isinstance(name, str):
             raise ValueError("name must be text. Give a class or an instance beside the configuration, as objective=.")
         options = {key: plain(value) for key, value in section.items() if key != "name"}
@@ -108,6 +109,16 @@ def _common() -> set[str]:
     from ironmargin.objectives import Objective
 
     return {field.name for field in fields(Objective)}
+
+
+def _with_default_objective(options: Mapping[str, Any]) -> dict[str, Any]:
+    """ADV-COMP-SUM was the default in 0.1.0, so any of its own options still chooses it."""
+    from ironmargin.objectives import option_names
+
+    given = {key: value for key, value in options.items() if value is not None}
+    if given.keys() & (set(option_names("adv-comp-sum")) - _common()):
+        return {"name": "adv-comp-sum", **given}
+    return DEFAULT_OBJECTIVE | given
 
 
 def read_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -66,7 +66,7 @@ class AdvCompSum(_Smooth):
         loss(x, y) = comp_sum(h(x)/ρ, y) + ν · sup ‖Δ(x′) − Δ(x)‖₂²
 
     h holds the model's n scores, and Δ the label's n − 1 leads over the other classes, h_y − h_j. For τ < 1 the clean
-    loss continues linearly once its slope reaches e^20. This is the objective that `im.train` uses by default.
+    loss continues linearly once its slope reaches e^20.
 
     Args:
         threat: The set around each input that the supremum is over. The attack's options are those of `Objective`.

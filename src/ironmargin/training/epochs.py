@@ -47,9 +47,9 @@ def describe_epoch(epoch: Mapping[str, Any], epochs: int) -> str:
 
 
 COLLAPSE_WARNING = (
-    "The model has collapsed: it predicts one class for every held-out example. Lower objective.nu (or objective.beta) "
-    "or training.lr, or lengthen training.warmup or training.radius_ramp. With sup-margin, start from trained "
-    "--weights."
+    "The model has collapsed: it predicts one class for every held-out example. Lower training.lr, or lengthen "
+    "training.warmup or training.radius_ramp. If the objective has a nu or a beta, lower that. With sup-margin, start "
+    "from trained --weights."
 )
 
 
