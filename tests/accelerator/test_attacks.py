@@ -77,8 +77,8 @@ def test_it_breaks_what_the_cpu_does(simulator, attack, threat):
 def test_square_turns_from_bfloat16_with_few_waits(simulator, monkeypatch):
     monkeypatch.setattr("ironmargin.attacks.target.BFLOAT16_ERROR", 0.2)  # this model's logits are close together
     search, steps = searched(partial(search_square, queries=150), LINF, DEVICE, simulator, bfloat16=True)
+    assert simulator.waits.total() <= steps / 10  # first, since reading `found` is a wait of the test's own
     assert search.target.bfloat16 and search.found.any()
-    assert simulator.waits.total() <= steps / 10
 
 
 def test_a_point_that_fools_the_model_for_one_step_is_not_lost():
