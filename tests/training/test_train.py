@@ -23,7 +23,7 @@ def test_the_command_goes_from_data_to_a_measured_model(tmp_path, monkeypatch, c
     assert 0.6 < result["robust_accuracy"] < result["clean_accuracy"]
     assert result == json.loads((run / "evaluation.json").read_text())
     assert len((run / "metrics.jsonl").read_text().splitlines()) == 6
-    assert "softmax outputs, squared norm" in done.err
+    assert "PGD adversarial training, with label smoothing 0.2" in done.err
     assert json.loads(cli("evaluate", run, "--json").out)["robust_accuracy"] == result["robust_accuracy"]
 
     assert cli("train", run / "config.yaml", "--set", "evaluation.split=none").code == 0

@@ -75,7 +75,13 @@ def recorded_options(objective: Objective) -> dict[str, Any]:
 
 
 def title_of(objective: Objective) -> str:
-    """The objective in words. A user's class that has none of its own gets its name and its options."""
+    """The objective in words, with its label smoothing, which a run may have without asking."""
+    smoothing = f", with label smoothing {objective.label_smoothing:g}" if objective.label_smoothing else ""
+    return _loss_in_words(objective) + smoothing
+
+
+def _loss_in_words(objective: Objective) -> str:
+    """A user's class that has no words of its own gets its name and its options."""
     if type(objective) in OBJECTIVES.values() or not type(objective).__str__.__module__.startswith("ironmargin."):
         return str(objective)
     own = {
