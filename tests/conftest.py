@@ -9,6 +9,7 @@ import torch
 from hypothesis import settings
 
 from ironmargin.cli.app import main
+from ironmargin.runtime import user_code
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -38,6 +39,12 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _own_files_forgotten(monkeypatch):
+    """A comparison's workers run every file that was loaded, which must not include those of earlier tests."""
+    monkeypatch.setattr(user_code, "SOURCES", dict(user_code.SOURCES))
 
 
 @pytest.fixture(scope="session")
