@@ -1,11 +1,11 @@
-"""Short runs of many losses, scored on held-out images: python studies/screen.py CIFAR10 runs/screen [LABEL ...]"""
+"""Short runs of many losses, scored on held-out images: python studies/screen.py cifar10 runs/screen [LABEL ...]"""
 
-import sys
+import argparse
 from functools import partial
 
 from candidates.near_rivals import NearRivals
 from candidates.own_radius import OwnRadius
-from candidates.published import NuAT, SelfDistillation
+from candidates.published import Distillation, NuAT, SelfDistillation
 from candidates.squares import HingedSquare, brier, squared_hinge
 
 import ironmargin as im
@@ -36,6 +36,7 @@ OBJECTIVES = {
     "squared hinge": guided(im.AdversarialTraining, loss=squared_hinge),
     "self-distillation": one_step(SelfDistillation, trust=(0.2, 0.6), temperature=(1.5, 1.5)),
     "nuat": guided(NuAT, weight=8),
+    "nuat, milder": guided(NuAT, weight=4),
     "hinged square": guided(HingedSquare),
     "trades": guided(im.TRADES),
     "adv-comp-sum": guided(im.AdvCompSum, rho=1, nu=0.5),
@@ -43,6 +44,13 @@ OBJECTIVES = {
 }
 
 if __name__ == "__main__":
-    data, out, *labels = sys.argv[1:]
-    chosen = {label: OBJECTIVES[label] for label in labels or OBJECTIVES}
-    print(im.compare(SETTINGS, data=data, objectives=chosen, seeds=1, out=out))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("out")
+    parser.add_argument("labels", nargs="*", help="by default, all")
+    parser.add_argument("--teacher", help="a robust run that held out the same images, which adds `distillation`")
+    given = parser.parse_args()
+    if given.teacher:
+        OBJECTIVES["distillation"] = one_step(Distillation, share=0.8).with_state(teacher=im.load(given.teacher))
+    chosen = {label: OBJECTIVES[label] for label in given.labels or OBJECTIVES}
+    print(im.compare(SETTINGS, data=given.data, objectives=chosen, seeds=1, out=given.out))
