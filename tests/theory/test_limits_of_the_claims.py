@@ -134,14 +134,34 @@ def test_on_softmax_outputs_the_bound_is_against_the_unrestricted_minimum_only()
     assert "unrestricted scores" not in str(guarantee({"name": "psal", "scores": "logits", **settings}, 3))
 
 
+@pytest.mark.parametrize("section", [{"name": "pgd-at"}, {"name": "sup-comp-sum", "rho": 0.1, "scores": "softmax"}])
+@pytest.mark.parametrize("smoothing", [0.01, 0.2, 0.9])
+@pytest.mark.parametrize("n", [2, 3, 10, 100])
+def test_the_error_is_below_the_scaled_excess_of_a_smoothed_cross_entropy(section, smoothing, n):
+    section, (balls, certain) = section | {"label_smoothing": smoothing}, drawn(n)
+    found = guarantee(section, n)
+    ceiling = found.excess_factor * (worst_loss(section, balls) - found.least_loss)
+    assert (ceiling >= theory.adversarial_error(softmax(balls, -1), certain) - 1e-9).all()
+
+
+def test_that_bound_is_0_for_a_perfect_classifier_and_1_for_the_best_tie():
+    section = {"name": "pgd-at", "label_smoothing": 0.2}
+    found = guarantee(section, 10)
+    losses = worst_loss(section, np.log([[[0.82] + [0.02] * 9], [[0.42, 0.42] + [0.02] * 8]]))
+    assert found.excess_factor * (losses - found.least_loss) == pytest.approx([0, 1], abs=1e-9)
+    assert found.floor == pytest.approx(found.factor * losses[0]) == pytest.approx(1.53, abs=0.005)
+    assert "at most 2.05 times" in found.guaranteed and "exceeds 0.8669" in found.guaranteed
+
+
 @pytest.mark.parametrize(
-    ("section", "perfect", "floor"),
-    [
-        ({"name": "adv-comp-sum"}, [50.0] + [0.0] * 9, 1.61),
-        ({"name": "pgd-at", "label_smoothing": 0.2}, np.log([0.82] + [0.02] * 9), 1.53),
-    ],
+    "changes", [{"label_smoothing": 0}, {"label_smoothing": 1}, {"tau": 1.5}, {"name": "sup-margin"}]
 )
-def test_a_bound_that_a_perfect_classifier_cannot_bring_below_1_is_called_empty(section, perfect, floor):
+def test_that_bound_is_claimed_for_no_other_loss(changes):
+    assert guarantee({"name": "sup-comp-sum", "label_smoothing": 0.2} | changes, 10).excess_factor is None
+
+
+def test_a_bound_that_a_perfect_classifier_cannot_bring_below_1_is_called_empty():
+    section, perfect, floor = {"name": "adv-comp-sum"}, [50.0] + [0.0] * 9, 1.61
     found = guarantee(section, 10)
     assert found.floor == pytest.approx(floor, abs=0.005)
     assert found.floor == pytest.approx(found.factor * worst_loss(section, np.array([[perfect]])).item())

@@ -60,6 +60,13 @@ def test_a_linear_runs_figures_are_the_exact_ones(cli, arrays, run):
     assert measured["clean_error"] < measured["adversarial_error"] < measured["scaled_loss"]
 
 
+def test_the_default_objective_gets_the_sharper_ceiling(cli, arrays, tmp_path):
+    command = ["theory", train(arrays, tmp_path / "run", {}), "--data", arrays[2]]
+    measured, printed = json.loads(cli(*command, "--json").out)["measured"], cli(*command).out
+    assert measured["adversarial_error"] < measured["scaled_excess"] < measured["scaled_loss"]
+    assert printed.startswith("The adversarial error is at most") and f"{measured['scaled_excess']:.4f}" in printed
+
+
 def test_what_it_prints_claims_no_certificate(cli, arrays, run):
     printed = cli("theory", run, "--data", arrays[2], "--sample", 20).out
     assert "On 20 test examples, under ℓ∞ 0.05" in printed and "fast protocol" in printed

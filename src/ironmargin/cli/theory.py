@@ -144,9 +144,10 @@ def _measured(measured: dict[str, Any]) -> list[str]:
         "surrogate loss": f"{measured['loss']:.4f}  = {measured['clean_loss']:.4f} clean + "
         f"{measured['adversarial_loss']:.4f} adversarial",
     }
-    if (scaled := measured["scaled_loss"]) is not None:
+    kind = "loss" if measured["scaled_excess"] is None else "excess"
+    if (scaled := measured[f"scaled_{kind}"]) is not None:
         remark = "above 1, so it says nothing" if scaled > 1 else "estimates a ceiling on the adversarial error"
-        rows["factor × loss"] = f"{scaled:.4f}  {remark}"
+        rows[f"factor × {kind}"] = f"{scaled:.4f}  {remark}"
     return [
         printable(measured["objective"]),
         f"On {measured['examples']:,} test examples, under {measured['threat']}:",

@@ -27,6 +27,7 @@ TERMS = {
     "protocol": (r"protocol", "a fixed list of attacks. An example counts as an error if any of them succeeds."),
     "surrogate loss": (r"surrogate loss", "the loss that training lowers, since the error itself has no gradient."),
     "factor × loss": (r"factor × loss", "the bound's ceiling on the error, at the worst inputs that attacks found."),
+    "factor × excess": (r"factor × excess", "the first sentence's ceiling, at the worst inputs that attacks found."),
     "regret": (
         r"regret",
         "how far a model's loss or error at an input is above the least that is possible there, averaged over inputs.",

@@ -7,6 +7,7 @@ supremum of its clean loss.
 from typing import Any
 
 import numpy as np
+from scipy.special import entr
 
 from ironmargin.theory.adversarial_bounds import kappa
 from ironmargin.theory.adversarial_risks import minimal_margin_risk
@@ -30,6 +31,19 @@ def error_factor(settings: dict[str, Any], n_classes: int) -> float | None:
     else:
         least = kappa(**{key: settings[key] for key in ("rho", "nu", "tau", "auxiliary", "squared")})
     return 1 / (least * label_share(settings, n_classes))
+
+
+def excess_bound(settings: dict[str, Any], n_classes: int) -> dict[str, float]:
+    """A `Guarantee`'s `excess_factor` and `least_loss`, if the loss is the supremum of a smoothed cross-entropy.
+
+    That loss is the smoothed label's entropy plus a KL divergence, which a mistake makes at least that of a tie.
+    """
+    is_cross_entropy = "nu" not in settings and (settings["tau"], settings["auxiliary"]) == (1, "exponential")
+    if not (is_cross_entropy and 0 < settings["label_smoothing"] < 1):
+        return {}
+    label, rival = label_share(settings, n_classes), settings["label_smoothing"] / n_classes
+    tie = 2 * entr((label + rival) / 2) - entr(label) - entr(rival)
+    return {"excess_factor": float(1 / tie), "least_loss": float(entr(label) + (n_classes - 1) * entr(rival))}
 
 
 def loss_floor(settings: dict[str, Any], n_classes: int) -> float:

@@ -9,7 +9,7 @@ from ironmargin.theory import domain
 from ironmargin.theory.adversarial_bounds import squared_factor
 from ironmargin.theory.assumptions import HARD_LABELS, is_sum_loss, nearest_covered, softmax_limit, unmet_assumptions
 from ironmargin.theory.auxiliaries import CONVEX, auxiliary_function
-from ironmargin.theory.error_bound import error_factor, label_share, loss_floor
+from ironmargin.theory.error_bound import error_factor, excess_bound, label_share, loss_floor
 from ironmargin.theory.statement import ADVERSARIAL, CLEAN, UNKNOWN, Guarantee
 
 # The objectives' options and defaults. This package may not import them, so a test keeps the two in step.
@@ -162,15 +162,16 @@ def _adversarial(objective: str, options: dict[str, Any], n_classes: int, lipsch
         return Guarantee(False, ADVERSARIAL, None, reasons, nearest)
     bound = f"{theorem} (scaled for label smoothing)" if reasons == (HARD_LABELS,) else OUR_BOUND
     notes = tuple(_what_still_holds(settings, n_classes))
-    return Guarantee(False, ADVERSARIAL, None, reasons, nearest, notes, factor, bound=bound, floor=floor)
+    sharper: dict[str, Any] = excess_bound(settings, n_classes)
+    return Guarantee(False, ADVERSARIAL, None, reasons, nearest, notes, factor, bound=bound, floor=floor, **sharper)
 
 
 def _what_still_holds(settings: dict[str, Any], n_classes: int) -> Iterator[str]:
     share = label_share(settings, n_classes)
     if share < 1:
         yield (
-            f"Label smoothing leaves {share:.4g} of the weight on the true label, which multiplies the bound by "
-            f"{1 / share:.4g}."
+            f"Label smoothing leaves {share:.4g} of the weight on the true label, which multiplies the papers' "
+            f"bound by {1 / share:.4g}."
         )
     if not is_sum_loss(settings.get("form", "sum"), n_classes):
         return

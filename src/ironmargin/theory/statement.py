@@ -21,6 +21,8 @@ class Guarantee:
         bound: The name of a bound that holds for this loss: `theorem`, or else one of ours, or None.
         floor: A number that `factor` × loss never goes below. From 1 on, that product says nothing of the error.
         consistent: Whether the bound is in terms of this loss's own regret, and so vanishes where that does.
+        excess_factor, least_loss: For the cross-entropy with label smoothing, numbers with adversarial error ≤
+            `excess_factor` × (loss − `least_loss`) on every example. Otherwise None and 0.
 
     Example:
         >>> found = im.AdversarialTraining(im.Linf(8 / 255)).guarantee(n_classes=10)
@@ -39,6 +41,8 @@ class Guarantee:
     bound: str | None = None
     floor: float = 0.0
     consistent: bool = False
+    excess_factor: float | None = None
+    least_loss: float = 0.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bound", self.bound or self.theorem)
@@ -57,6 +61,11 @@ class Guarantee:
             return "Nothing is guaranteed, since no theorem is known for this objective."
         if self.bound is None:
             return "Nothing is guaranteed, since neither the papers nor ironmargin state a bound for this loss."
+        if self.excess_factor is not None:
+            return (
+                f"The adversarial error is at most {self.excess_factor:.4g} times the amount by which the loss, at its "
+                f"exact worst case, exceeds {self.least_loss:.4g}, the entropy of a smoothed label."
+            )
         claims = []
         if self.consistent:
             claims.append(f"a model that is near the least possible loss is near the least {self.target}")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ironmargin.config.objective import title_of
 from ironmargin.data import Split
 from ironmargin.evaluation import Evaluation, evaluate
 from ironmargin.evaluation.diagnostics import advise_for_a_run
@@ -15,6 +16,7 @@ from ironmargin.runs.directory import RunDirectory
 from ironmargin.runtime.console import progress
 from ironmargin.runtime.devices import device_of, resolve_device
 from ironmargin.settings import check_number
+from ironmargin.theory import Guarantee
 from ironmargin.threats import StoredThreat, threat_from_dict
 from ironmargin.workflows.evaluate import chosen_rows
 from ironmargin.workflows.load import OpenRun, open_run
@@ -49,11 +51,11 @@ def examine_run(
     if manifest.own_objective or any(isinstance(part, StoredThreat) for part in parts):
         return result | {"not_measured": NEEDS_CODE}
     run = open_run(path, model=model)
-    return result | {"measured": _measure(run, guarantee.factor, sample=sample, data=data, seed=seed, device=device)}
+    return result | {"measured": _measure(run, guarantee, sample=sample, data=data, seed=seed, device=device)}
 
 
 def _measure(
-    run: OpenRun, factor: float | None, *, sample: int, data: str | None, seed: int, device: str
+    run: OpenRun, bound: Guarantee, *, sample: int, data: str | None, seed: int, device: str
 ) -> dict[str, Any]:
     # A run may have trained against one attack step, which would understate the supremum in its loss.
     options = {key: value for key, value in run.config["objective"].items() if not key.startswith("attack_")}
@@ -66,7 +68,7 @@ def _measure(
     clean, adversarial = _mean_terms(objective, network, split, result, seed)
     advise_for_a_run(result)
     return {
-        "objective": str(objective),
+        "objective": title_of(objective),
         "threat": str(run.threat),
         "examples": len(split),
         "protocol": PROTOCOL,
@@ -75,7 +77,8 @@ def _measure(
         "loss": clean + adversarial,
         "clean_loss": clean,
         "adversarial_loss": adversarial,
-        "scaled_loss": factor and factor * (clean + adversarial),
+        "scaled_loss": bound.factor and bound.factor * (clean + adversarial),
+        "scaled_excess": bound.excess_factor and bound.excess_factor * (clean + adversarial - bound.least_loss),
         "clean_error": 1 - result.clean_accuracy,
         "adversarial_error": 1 - result.robust_accuracy,
         "warnings": [*result.warnings, *examples.warnings],
