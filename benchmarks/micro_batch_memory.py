@@ -22,6 +22,7 @@ def main() -> None:
     device = resolve_device(options.device)
     settings = {
         "model": "wrn-28-10",
+        "objective.name": "adv-comp-sum",
         "objective.attack_steps": 1,  # more take longer, but hold no more
         "training.optimizer": "sgd",
         "training.compile": False,

@@ -1,7 +1,7 @@
 # Two classes: scikit-learn's breast-cancer table, which docs/data.md writes to cancer.csv.
 data: {source: cancer.csv, label: diagnosis}
 model: mlp
-threat: {norm: linf, eps: 0.25}
+threat: {norm: linf, eps: 0.25, plain: true}
 objective: {attack_steps: 2, attack_maximises: guided}
 training: {epochs: 100, batch_size: 32, optimizer: sgd, lr: 0.2, weight_decay: 3e-3, radius_ramp: 0.2}
 validation: {examples: 100, every: 100}
