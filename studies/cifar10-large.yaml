@@ -12,9 +12,9 @@ compare:
     trades:
       objective: {beta: 6}
       training: {radius_ramp: 0.6}
-    pgd-at:
-      objective: {label_smoothing: 0.2}
-      training: {radius_ramp: 0.4}
     adv-comp-sum:
       objective: {tau: 0.4, rho: 2, nu: 0.2, scores: softmax, squared: true}
       training: {radius_ramp: 0.2}
+    pgd-at:
+      objective: {label_smoothing: 0.2}
+      training: {radius_ramp: 0.4}
