@@ -27,7 +27,7 @@ from ironmargin.models import (
     restore_model,
 )
 from ironmargin.models.kinds import starts_trained
-from ironmargin.objectives import Objective, check_options, has_own_constructor, objective_class
+from ironmargin.objectives import OBJECTIVES, Objective, check_options, has_own_constructor, objective_class
 from ironmargin.runs.directory import Manifest, OwnObjective, RunDirectory
 from ironmargin.runtime.devices import describe_hardware
 from ironmargin.runtime.fingerprints import weights_digest
@@ -157,6 +157,9 @@ def make_plan(
     objective = build_objective(section, threat, objective)
     options = section if has_own_constructor(kind) else _with_defaults(section, objective)
     if config.training.teacher is not None:
+        if kind in OBJECTIVES.values():
+            advice = "A teacher is for an objective of your own that calls context.teacher."
+            warnings.warn(f"{name} does not use training.teacher. {advice}", IronmarginWarning, stacklevel=3)
         objective = objective.with_state(teacher=_teacher(config.training.teacher, data))
     if module is not None and objective._state.teacher is module:
         raise InputError("The teacher is the model that is being trained. Give it copy.deepcopy(model).")
