@@ -47,7 +47,7 @@ def test_pgd_at_lies_between_the_margin_loss_and_adv_comp_sum(n):
     assert found.covered and found.theorem == guarantee(smooth, n).theorem == "Comp-sum Corollary 1"
     assert found.factor == pytest.approx(1 / math.log(2)) == guarantee(smooth, n).factor
     scaled = guarantee({"name": "pgd-at", "label_smoothing": 0.2}, n)
-    assert scaled.bound.startswith(found.theorem) and scaled.factor == pytest.approx(found.factor / (0.8 + 0.2 / n))
+    assert scaled.factor == pytest.approx(found.factor / (0.8 + 0.2 / n))
 
 
 @pytest.mark.parametrize("section", [{"name": "pgd-at"}, {"name": "adv-comp-sum", "nu": 1, **PLAIN}])
@@ -134,7 +134,7 @@ def test_on_softmax_outputs_the_bound_is_against_the_unrestricted_minimum_only()
     assert "unrestricted scores" not in str(guarantee({"name": "psal", "scores": "logits", **settings}, 3))
 
 
-@pytest.mark.parametrize("section", [{"name": "pgd-at"}, {"name": "sup-comp-sum", "rho": 0.1, "scores": "softmax"}])
+@pytest.mark.parametrize("section", [{"name": "pgd-at"}, {"name": "sup-comp-sum", "rho": 0.5}])
 @pytest.mark.parametrize("smoothing", [0.01, 0.2, 0.9])
 @pytest.mark.parametrize("n", [2, 3, 10, 100])
 def test_the_error_is_below_the_scaled_excess_of_a_smoothed_cross_entropy(section, smoothing, n):
@@ -150,11 +150,12 @@ def test_that_bound_is_0_for_a_perfect_classifier_and_1_for_the_best_tie():
     losses = worst_loss(section, np.log([[[0.82] + [0.02] * 9], [[0.42, 0.42] + [0.02] * 8]]))
     assert found.excess_factor * (losses - found.least_loss) == pytest.approx([0, 1], abs=1e-9)
     assert found.floor == pytest.approx(found.factor * losses[0]) == pytest.approx(1.53, abs=0.005)
-    assert "at most 2.05 times" in found.guaranteed and "exceeds 0.8669" in found.guaranteed
+    assert "at most 2.05 times" in found.guaranteed and "least value, 0.8669" in found.guaranteed
 
 
 @pytest.mark.parametrize(
-    "changes", [{"label_smoothing": 0}, {"label_smoothing": 1}, {"tau": 1.5}, {"name": "sup-margin"}]
+    "changes",
+    [{"label_smoothing": 0}, {"label_smoothing": 1}, {"tau": 1.5}, {"scores": "softmax"}, {"name": "sup-margin"}],
 )
 def test_that_bound_is_claimed_for_no_other_loss(changes):
     assert guarantee({"name": "sup-comp-sum", "label_smoothing": 0.2} | changes, 10).excess_factor is None

@@ -64,7 +64,7 @@ def test_the_default_objective_gets_the_sharper_ceiling(cli, arrays, tmp_path):
     command = ["theory", train(arrays, tmp_path / "run", {}), "--data", arrays[2]]
     measured, printed = json.loads(cli(*command, "--json").out)["measured"], cli(*command).out
     assert measured["adversarial_error"] < measured["scaled_excess"] < measured["scaled_loss"]
-    assert printed.startswith("The adversarial error is at most") and f"{measured['scaled_excess']:.4f}" in printed
+    assert printed.startswith("By ironmargin's bound for smoothed") and f"{measured['scaled_excess']:.4f}" in printed
 
 
 def test_what_it_prints_claims_no_certificate(cli, arrays, run):

@@ -82,8 +82,8 @@ def test_the_default_objective_has_a_bound():
     options = dict(parse_config({}).objective)
     for n_classes in (2, 10, 100):
         found = im.theory.guarantee(options["name"], n_classes=n_classes, label_smoothing=options["label_smoothing"])
-        assert found.bound == "Comp-sum Corollary 1 (scaled for label smoothing)"
-        assert found.guaranteed.startswith("The adversarial error is at most")
+        assert found.bound == "ironmargin's bound for smoothed labels"
+        assert "the adversarial error is at most" in found.guaranteed
 
 
 def test_options_win_and_another_objective_keeps_the_attack():

@@ -38,7 +38,8 @@ def excess_bound(settings: dict[str, Any], n_classes: int) -> dict[str, float]:
 
     That loss is the smoothed label's entropy plus a KL divergence, which a mistake makes at least that of a tie.
     """
-    is_cross_entropy = "nu" not in settings and (settings["tau"], settings["auxiliary"]) == (1, "exponential")
+    kind = settings["tau"], settings["auxiliary"], settings["scores"]  # on softmax outputs it could not reach 0
+    is_cross_entropy = "nu" not in settings and kind == (1, "exponential", "logits")
     if not (is_cross_entropy and 0 < settings["label_smoothing"] < 1):
         return {}
     label, rival = label_share(settings, n_classes), settings["label_smoothing"] / n_classes

@@ -45,6 +45,7 @@ WITHOUT_THEOREM = {
     "score": "Neither the PSAL nor the comp-sum paper analyses SCORE.",
 }
 OUR_BOUND = "ironmargin's error bound"
+SMOOTHED_BOUND = "ironmargin's bound for smoothed labels"
 NOT_CONSISTENT = (
     "the distance from this loss down to the least adversarial margin loss. That distance may stay above 0 even for "
     "the model with the least loss, so the bound does not make this loss H-consistent."
@@ -160,18 +161,20 @@ def _adversarial(objective: str, options: dict[str, Any], n_classes: int, lipsch
     nearest = nearest_covered(objective, options, n_classes, lipschitz)
     if factor is None:
         return Guarantee(False, ADVERSARIAL, None, reasons, nearest)
-    bound = f"{theorem} (scaled for label smoothing)" if reasons == (HARD_LABELS,) else OUR_BOUND
-    notes = tuple(_what_still_holds(settings, n_classes))
+    found = Guarantee(False, ADVERSARIAL, None, reasons, nearest, factor=factor, floor=floor)
     sharper: dict[str, Any] = excess_bound(settings, n_classes)
-    return Guarantee(False, ADVERSARIAL, None, reasons, nearest, notes, factor, bound=bound, floor=floor, **sharper)
+    if sharper:
+        return replace(found, bound=SMOOTHED_BOUND, **sharper)
+    bound = f"{theorem} (scaled for label smoothing)" if reasons == (HARD_LABELS,) else OUR_BOUND
+    return replace(found, bound=bound, notes=tuple(_what_still_holds(settings, n_classes)))
 
 
 def _what_still_holds(settings: dict[str, Any], n_classes: int) -> Iterator[str]:
     share = label_share(settings, n_classes)
     if share < 1:
         yield (
-            f"Label smoothing leaves {share:.4g} of the weight on the true label, which multiplies the papers' "
-            f"bound by {1 / share:.4g}."
+            f"Label smoothing leaves {share:.4g} of the weight on the true label, which multiplies the bound by "
+            f"{1 / share:.4g}."
         )
     if not is_sum_loss(settings.get("form", "sum"), n_classes):
         return

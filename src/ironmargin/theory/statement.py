@@ -63,8 +63,8 @@ class Guarantee:
             return "Nothing is guaranteed, since neither the papers nor ironmargin state a bound for this loss."
         if self.excess_factor is not None:
             return (
-                f"The adversarial error is at most {self.excess_factor:.4g} times the amount by which the loss, at its "
-                f"exact worst case, exceeds {self.least_loss:.4g}, the entropy of a smoothed label."
+                f"By {self.bound}, the adversarial error is at most {self.excess_factor:.4g} times the amount by which "
+                f"the loss at its exact worst case exceeds its least value, {self.least_loss:.4g}."
             )
         claims = []
         if self.consistent:
