@@ -158,7 +158,7 @@ def make_plan(
     options = section if has_own_constructor(kind) else _with_defaults(section, objective)
     if config.training.teacher is not None:
         if kind in OBJECTIVES.values():
-            advice = "A teacher is for an objective of your own that calls context.teacher."
+            advice = "Name an objective that does, such as the one in examples/distillation.py."
             warnings.warn(f"{name} does not use training.teacher. {advice}", IronmarginWarning, stacklevel=3)
         objective = objective.with_state(teacher=_teacher(config.training.teacher, data))
     if module is not None and objective._state.teacher is module:
