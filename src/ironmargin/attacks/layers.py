@@ -140,7 +140,8 @@ class QuickLayers(Flattening):
                 narrowed = to_narrow(weight), None if bias is None else to_narrow(bias)
             self.layers[id(layer.weight)] = layer, (weight, bias), narrowed
         if casts:  # all in one launch
-            torch._foreach_copy_(*zip(*casts, strict=True))
+            copies, originals = zip(*casts, strict=True)
+            torch._foreach_copy_(copies, originals)
         self.awaited: dict[int, tuple[Tensor, Tensor]] = {}  # for each norm: the input it should get, and its output
         self.unread: list[weakref.ref[Tensor]] = []
 

@@ -104,7 +104,8 @@ def side_pass(model: Model) -> Iterator[None]:
                 idle = "num_batches_tracked" if _is_plain_norm(module) and module.momentum else ""
                 _set_buffers(module, {name: None if name == idle else copied(each) for name, each in buffers.items()})
         for pairs in unfilled.values():  # one launch for each type
-            torch._foreach_copy_(*zip(*pairs, strict=True))
+            copies, originals = zip(*pairs, strict=True)
+            torch._foreach_copy_(copies, originals)
         yield
 
 
