@@ -94,7 +94,7 @@ def at_odds_with(path: Path, class_of: Mapping[Path, str]) -> Path | None:
         classes = [class_of.get(each[0]) if len(each) == 1 else None for each in found]
         others = [texts for column, texts in cells.columns.items() if column != names]
         marks = zip(*(texts for texts in others if _MARKS.keys() >= set(texts)), strict=True)  # a column for each class
-        columns: list[Sequence[Hashable]] = [*others, list(marks)]
+        columns: list[Iterable[Hashable]] = [*others, list(marks)]
         if others and not any(_sorts_alike(column, classes) for column in columns if column):
             return file
     return None
