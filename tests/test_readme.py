@@ -22,7 +22,7 @@ def against_pyautoattack(name, protocol, digits):
 def one_step():
     with_it, without = (
         stored(f"training_step_{name}")["rows"]["ours"]["speed_against_torchattacks"]
-        for name in ("bfloat16", "float32_xeon_2000")
+        for name in ("bfloat16", "float32")
     )
     return f"{with_it:.1f}× as fast on a CPU with bfloat16, and {without:.1f}× on one without"
 
