@@ -53,3 +53,9 @@ def test_results_print_in_an_encoding_that_lacks_their_symbols(folder, monkeypat
     predictions = printed("predict", folder / "run", folder / "images")
     assert r"\u826f\u6027" in predictions and "défaut" in predictions
     assert "--eps" in printed("train", "--help")
+
+
+@pytest.mark.parametrize("command", ["train", "audit", "compare", "preview", "recipes"])
+def test_usage_brackets_an_optional_argument_once(cli, command):
+    usage = cli(command, "--help").out.splitlines()[0]
+    assert usage.endswith("]") and "[[" not in usage

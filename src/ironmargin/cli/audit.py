@@ -31,7 +31,7 @@ def audit(
     context: Context,
     plan: Annotated[
         Path | None,
-        Argument(metavar="[PLAN.yaml]", help="The threats, the sample and the thresholds.", show_default=False),
+        Argument(metavar="PLAN.yaml", help="The threats, the sample and the thresholds.", show_default=False),
     ] = None,
     min_clean: Annotated[str | None, _share("The least clean accuracy that passes, such as 80%.")] = None,
     min_robust: Annotated[str | None, _share("The least robust accuracy, under the run's or the named threat.")] = None,

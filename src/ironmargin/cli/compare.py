@@ -12,7 +12,7 @@ from ironmargin.runtime.console import printable, show
 StudyFile = Annotated[
     str | None,
     Argument(
-        metavar="[RECIPE|FILE.yaml|DIR]",
+        metavar="RECIPE|FILE.yaml|DIR",
         help="A recipe, a file that may have a `compare` section, or a comparison's folder or results.json.",
     ),
 ]

@@ -12,7 +12,7 @@ def _option(flag: str, metavar: str, text: str) -> Any:
 
 Recipe = Annotated[
     str | None,
-    Argument(metavar="[RECIPE|FILE.yaml]", help="A name from `ironmargin recipes`, or a file.", show_default=False),
+    Argument(metavar="RECIPE|FILE.yaml", help="A name from `ironmargin recipes`, or a file.", show_default=False),
 ]
 Data = Annotated[
     str | None,

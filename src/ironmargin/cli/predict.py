@@ -13,7 +13,7 @@ from ironmargin.runtime.console import printable
 
 def predict(
     run: Annotated[Path, Argument(metavar="RUN", help="The folder that `ironmargin train` wrote.")],
-    files: Annotated[list[Path], Argument(metavar="FILES…", help="Images, folders of images, tables or arrays.")],
+    files: Annotated[list[Path], Argument(metavar="FILES", help="Images, folders of images, tables or arrays.")],
     model: options.Model = None,
     encoding: options.Encoding = None,
     header: options.Header = None,

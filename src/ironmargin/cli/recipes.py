@@ -10,7 +10,7 @@ from ironmargin.cli import options
 
 _MEASURES = {"clean": "clean", "pgd40": "PGD-40", "autoattack": "AutoAttack"}
 
-Name = Annotated[str | None, Argument(metavar="[NAME]", help="Print this recipe, as YAML.", show_default=False)]
+Name = Annotated[str | None, Argument(metavar="NAME", help="Print this recipe, as YAML.", show_default=False)]
 
 
 def recipes(name: Name = None, as_json: options.Json = False) -> None:
