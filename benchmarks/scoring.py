@@ -9,23 +9,21 @@ from torch import nn
 import ironmargin as im
 from benchmarks import cifar
 from ironmargin.runs.files import read_json, write_json
-from ironmargin.runtime.world import World
 
 CONFIRMED_ON = 1000
+FIGURES = ("protocol", "examples", "clean_accuracy", "robust_accuracy")
 
 
-def scored(
-    trained: Callable[[], nn.Module], data: Path, run: Path, protocol: str, world: World | None = None
-) -> dict[str, Any]:
+def scored(trained: Callable[[], nn.Module], data: Path, run: Path, protocol: str) -> dict[str, Any]:
     """`fast` attacks every test image, and `autoattack` the first 1,000."""
-    saved, world = run / f"{protocol}.json", world or World()
+    saved = run / f"{protocol}.json"
     if not saved.exists():
         x, y = (part[: None if protocol == "fast" else CONFIRMED_ON] for part in cifar.read(data, "test"))
         threat = im.Linf(cifar.EPS)
-        result = im.evaluate(trained(), (x / 255, y), threat, protocol=protocol, out=run / protocol, world=world)
-        figures = {key: result.to_dict()[key] for key in ("protocol", "examples", "clean_accuracy", "robust_accuracy")}
+        result = im.evaluate(trained(), (x / 255, y), threat, protocol=protocol, out=run / protocol)
+        figures = {key: result.to_dict()[key] for key in FIGURES}
         first = result.robust[:CONFIRMED_ON].double().mean().item()
-        world.on_writer(lambda: write_json(saved, {**figures, f"robust_accuracy_on_first_{CONFIRMED_ON}": first}))
+        write_json(saved, {**figures, f"robust_accuracy_on_first_{CONFIRMED_ON}": first})
     return read_json(saved)
 
 
