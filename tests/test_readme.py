@@ -28,16 +28,17 @@ def one_step():
 
 
 def time_to_robustness():
-    times = stored("time_to_robustness")["times"]
-    sooner = times["usual"]["run_seconds"] / times["ours"]["run_seconds"]
-    return f"One-step PGD training matches ten-step TRADES {sooner:.1f}× sooner"
+    with_it, without = (stored(f"time_to_robustness{name}")["times_sooner"] for name in ("", "_float32"))
+    sooner = f"{with_it:.1f}× sooner with bfloat16, and {without:.1f}× without"
+    return f"One-step PGD training matches ten-step TRADES {sooner}"
 
 
 def quick_recipe():
-    score = stored("quick_recipe")["scores"][0]
+    record = stored("quick_recipe")
+    score = record["score"]
     return (
         f"{score['clean_accuracy']:.1%} clean and {score['robust_accuracy']:.1%} robust by `{score['protocol']}`, "
-        f"on {score['examples']:,} test images"
+        f"on {score['examples']:,} test images, in {record['minutes']:.0f} minutes with bfloat16"
     )
 
 

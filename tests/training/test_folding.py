@@ -130,6 +130,18 @@ def test_a_norm_that_no_layer_absorbs_keeps_its_inputs_layout_and_precision(layo
     torch.testing.assert_close(folded, expected, check_stride=True)
 
 
+def test_a_norm_that_no_layer_absorbs_keeps_its_output_and_gradient_in_bfloat16():
+    model, x = nn.BatchNorm2d(3).eval(), torch.rand(2, 3, 8, 8)
+    scramble(model)
+    layers, x = QuickLayers(watch(model, x)), x.bfloat16().requires_grad_()
+    with layers:
+        quick = model(x)
+    expected, weights = model(x), torch.rand_like(x)
+    assert type(quick.grad_fn) is not type(expected.grad_fn)
+    assert torch.equal(quick, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, x, weights) for each in (quick, expected)))
+
+
 def test_a_norm_in_training_mode_uses_the_batchs_statistics():
     model, x = Wired(lambda conv, norm, x: norm(conv(x))).train(), torch.rand(2, 3, 8, 8)
     scramble(model)

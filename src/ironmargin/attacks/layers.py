@@ -46,6 +46,19 @@ class _ThinConvolution(torch.autograd.Function):
         return functional.fold(patches, *ctx.geometry), None, None, None, None
 
 
+class _NarrowNorm(torch.autograd.Function):
+    """A frozen norm of bfloat16 maps. Its gradient is one product, but its shift is too fine to round to bfloat16."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
+        ctx.scale = scale.to(x.dtype)
+        return functional.batch_norm(x, *norm)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient * ctx.scale, None, None
+
+
 def _convolve(
     x: Tensor,
     weight: Tensor,
@@ -190,8 +203,10 @@ class QuickLayers(Flattening):
                 return output
             # batch_norm makes any other layout contiguous, and a later .view may count on that.
             is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+            shape = (-1, *[1] * (x.ndim - 2))
+            # On a CPU, these gradients take a third to a half of the time of batch_norm's.
             if is_dense and x.dtype == scale.dtype:
-                # On a CPU, this gradient takes a third of the time of batch_norm's.
-                shape = (-1, *[1] * (x.ndim - 2))
                 return torch.addcmul(shift.view(shape), x, scale.view(shape))
+            if x.is_cpu and x.dtype == torch.bfloat16 and x.requires_grad and not torch.compiler.is_compiling():
+                return _NarrowNorm.apply(x, norm, scale.view(shape))
         return functional.batch_norm(x, *norm)
