@@ -68,7 +68,9 @@ def test_someones_checkpoint_gives_files_that_can_be_checked(cli, theirs, tmp_pa
     repeated = json.loads(cli(*record["command"][1:], "--json").out)
     assert repeated | {"seconds": 0} == record | {"seconds": 0}
 
-    documented = set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs" / "evaluation.md").read_text()))
+    docs = Path(__file__).parents[2] / "docs"
+    keys = (docs / "formats.md").read_text().partition("## An evaluation")[2].partition("\n## ")[0]
+    documented = set(re.findall(r"`(\w+)`", (docs / "evaluation.md").read_text() + keys))
     assert {*record, *record["data"], *record["model"], *shown, *rows[0]} <= documented
 
 

@@ -129,7 +129,7 @@ _CODES_BY_PHRASE = {
 
 
 class EvaluationRecord(Result):
-    """An evaluation's figures, under the keys that docs/evaluation.md describes."""
+    """An evaluation's figures, under the keys that docs/formats.md describes."""
 
     KIND = "evaluation"
     REQUIRED = (
