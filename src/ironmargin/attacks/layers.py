@@ -1,7 +1,7 @@
 """A frozen model's calls to torch, rewritten to give the same answers sooner."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,70 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ironmargin.attacks import operators
 from ironmargin.attacks.survey import LINEAR_MAPS, Layer, Norm, Survey, is_at_an_end, linear_arguments
 
 FLATTENERS = (Tensor.flatten, torch.flatten, Tensor.view, Tensor.reshape, Tensor.mean, functional.adaptive_avg_pool2d)
-REWRITTEN = {*LINEAR_MAPS, *FLATTENERS, functional.batch_norm}
+REWRITTEN = {*LINEAR_MAPS, *FLATTENERS, functional.batch_norm, functional.max_pool2d}
 UNFORESEEN = "The model did not run as it did when it was surveyed."
-
-
-def _pair(value: int | Sequence[int]) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    if x.stride(1) == 1 and x.is_contiguous(memory_format=torch.channels_last):
-        return x
-    # Unlike contiguous(memory_format=...), this also marks a one-channel image as channels-last.
-    batch, channels, height, width = x.shape
-    return x.permute(0, 2, 3, 1).flatten().view(batch, height, width, channels).permute(0, 3, 1, 2)
-
-
-class _ThinConvolution(torch.autograd.Function):
-    """A convolution of an image, with its input gradient as a matrix product.
-
-    oneDNN pads the image's one or three channels to a full vector, which makes this one gradient a third of a small
-    network's time.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any) -> Tensor:
-        ctx.weight, ctx.geometry = weight, (x.shape[2:], weight.shape[2:], 1, padding, stride)
-        return torch.conv2d(_channels_last(x), weight, bias, stride, padding)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        patches = torch.bmm(ctx.weight.flatten(1).T.expand(len(gradient), -1, -1), gradient.flatten(2))
-        return functional.fold(patches, *ctx.geometry), None, None, None, None
-
-
-class _NarrowNorm(torch.autograd.Function):
-    """A frozen norm of bfloat16 maps. Its gradient is one product, but its shift is too fine to round to bfloat16."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
-        ctx.scale = scale.to(x.dtype)
-        return functional.batch_norm(x, *norm)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient * ctx.scale, None, None
-
-
-def _convolve(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor:
-    is_thin = x.requires_grad and x.is_cpu and is_at_an_end(x, torch.conv2d) and not weight.requires_grad
-    is_plain = groups == 1 and _pair(dilation) == (1, 1) and not isinstance(padding, str)
-    if is_thin and is_plain and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling():
-        return _ThinConvolution.apply(x, weight, bias, _pair(stride), _pair(padding))
-    return torch.conv2d(_channels_last(x), weight, bias, stride, padding, dilation, groups)
 
 
 class _Unread(Tensor):
@@ -108,7 +50,7 @@ class Flattening(TorchFunctionMode):
         is_eager, x = not torch.compiler.is_compiling(), args[0] if args and func in FLATTENERS else None
         # Not a leaf: a weight would keep its hook after the pass.
         if is_eager and x is not None and x.grad_fn is not None and x.ndim == 4 and x.stride(1) == 1:
-            x.register_hook(_channels_last)  # a gradient in the other layout slows every layer it meets
+            x.register_hook(operators.channels_last)  # a gradient in the other layout slows every layer it meets
         if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
             output = Tensor.reshape(*args)
             if is_eager and not args[0].is_contiguous():
@@ -175,12 +117,16 @@ class QuickLayers(Flattening):
                 with torch.autocast(x.device.type, enabled=False):
                     return self._layer(func, x.to(weight.dtype), weight, *others)
             return self._layer(func, x, weight, *others)
+        if func is functional.max_pool2d and not torch.compiler.is_compiling():
+            return operators.max_pool(*args, **kwargs)
         if func is functional.batch_norm:
             return self._norm(args[0], Norm(*args[1:], **kwargs))
         return super().__torch_function__(func, types, args, kwargs) if self.channels_last else func(*args, **kwargs)
 
     def _layer(self, func: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: Any, options: Any) -> Tensor:
-        run = _convolve if func is torch.conv2d and self.channels_last and x.ndim == 4 else func
+        run = operators.multiply if func is functional.linear else func
+        if func is torch.conv2d and self.channels_last and x.ndim == 4:
+            run = operators.convolve
         layer, wide, narrowed = self.layers.get(id(weight), (None, (), ()))
         if layer is None or layer.bias is not bias or (layer.norm is not None and x.ndim != weight.ndim):
             return run(x, weight, bias, *rest, **options)
@@ -208,5 +154,5 @@ class QuickLayers(Flattening):
             if is_dense and x.dtype == scale.dtype:
                 return torch.addcmul(shift.view(shape), x, scale.view(shape))
             if x.is_cpu and x.dtype == torch.bfloat16 and x.requires_grad and not torch.compiler.is_compiling():
-                return _NarrowNorm.apply(x, norm, scale.view(shape))
+                return operators.NarrowNorm.apply(x, norm, scale.view(shape))
         return functional.batch_norm(x, *norm)
