@@ -11,8 +11,8 @@ def stored(name):
     return json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text(encoding="utf-8"))
 
 
-def against_pyautoattack(name, protocol, digits):
-    pooled = stored(name)["pooled"][protocol]
+def against_pyautoattack(protocol, digits):
+    pooled = stored("evaluation")["pooled"][protocol]
     return (
         f"{pooled['speedup']:.{digits}f}× as fast. It leaves {pooled['standing']:,} of {pooled['examples']:,} "
         f"examples standing, and pyautoattack leaves {pooled['reference_standing']:,}"
@@ -61,8 +61,8 @@ def test_the_figures_are_the_stored_ones():
     section = (ROOT / "README.md").read_text(encoding="utf-8").partition("## Figures")[2].partition("\n## ")[0]
     _heading, _rule, *figures = re.findall(r"^\|.*\| (.*) \|$", section, re.M)
     assert figures == [
-        against_pyautoattack("evaluation", "autoattack", digits=1),
-        against_pyautoattack("evaluation_fast", "fast", digits=0),
+        against_pyautoattack("autoattack", digits=1),
+        against_pyautoattack("fast", digits=0),
         one_step(),
         time_to_robustness(),
         quick_recipe(),
