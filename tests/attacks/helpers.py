@@ -1,5 +1,6 @@
 """Small models and threats for the attacks' tests."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -62,3 +63,10 @@ def survivors(protocol, model, x, y, threat, *, random_model=False, stages=None,
                 assert random_model or not correct(forward, x_adv, y[left])[found].any()
                 standing[left[found]] = False
     return standing
+
+
+def operators_run(action):
+    """How often each of torch's operators ran."""
+    with torch.profiler.profile() as profile:
+        action()
+    return Counter(event.name for event in profile.events())

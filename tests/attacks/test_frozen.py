@@ -16,6 +16,7 @@ from ironmargin.attacks.frozen import fast_form
 from ironmargin.attacks.target import Target
 from ironmargin.runtime.borrow import borrowed
 from ironmargin.runtime.guards import attacking
+from tests.attacks.helpers import operators_run
 from tests.training.test_folding import output_and_gradient, scramble
 
 X, Y = torch.rand(12, 3, 6, 6, generator=torch.Generator().manual_seed(0)), torch.arange(12) % 3
@@ -40,9 +41,7 @@ def assert_faithful(model):
 
 
 def norms_run(action):
-    with torch.profiler.profile() as profile:
-        action()
-    return sum(event.name == "aten::batch_norm" for event in profile.events())
+    return operators_run(action)["aten::batch_norm"]
 
 
 class Doubled(torch.autograd.Function):

@@ -8,12 +8,7 @@ from torch.nn import functional
 from ironmargin.attacks import operators
 from ironmargin.attacks.frozen import fast_form
 from ironmargin.runtime.guards import attacking
-
-
-def operators_run(action):
-    with torch.profiler.profile() as profile:
-        action()
-    return {event.name for event in profile.events()}
+from tests.attacks.helpers import operators_run
 
 
 @pytest.mark.parametrize("size", [(6, 6), (7, 5), (2, 3)])

@@ -7,6 +7,7 @@ from ironmargin.attacks.layers import QuickLayers
 from ironmargin.attacks.survey import watch
 from ironmargin.models.cnn import cnn
 from ironmargin.models.wrn import WideResNet
+from tests.attacks.helpers import operators_run
 
 
 class Wired(nn.Module):
@@ -99,9 +100,8 @@ def test_outputs_and_input_gradients_are_the_models_own_after_its_weights_move(n
 def test_no_norm_runs_as_such(name):
     model, x = MODELS[name][0]().eval(), torch.rand(2, 3, 8, 8)
     folded = QuickLayers(watch(model, x))
-    with torch.profiler.profile() as profile, folded:
-        model(x)
-    names = {event.name for event in profile.events()}
+    with folded:
+        names = operators_run(lambda: model(x))
     assert "aten::conv2d" in names
     assert "aten::batch_norm" not in names
 

@@ -72,6 +72,12 @@ class _LargeProduct(torch.autograd.Function):
         return product.to_dense(), None, None
 
 
+def _is_plain_cpu_call(x: Tensor, weight: Tensor) -> bool:
+    """Our own gradients leave out the weight's, and know nothing of autocast or torch.compile."""
+    is_eager = not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
+    return x.is_cpu and not weight.requires_grad and is_eager
+
+
 def convolve(
     x: Tensor,
     weight: Tensor,
@@ -81,17 +87,16 @@ def convolve(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    is_thin = x.requires_grad and x.is_cpu and is_at_an_end(x, torch.conv2d) and not weight.requires_grad
+    is_thin = x.requires_grad and is_at_an_end(x, torch.conv2d)
     is_plain = groups == 1 and _pair(dilation) == (1, 1) and not isinstance(padding, str)
-    if is_thin and is_plain and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling():
+    if is_thin and is_plain and _is_plain_cpu_call(x, weight):
         return _ThinConvolution.apply(x, weight, bias, _pair(stride), _pair(padding))
     return torch.conv2d(channels_last(x), weight, bias, stride, padding, dilation, groups)
 
 
 def multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    is_plain = x.is_cpu and x.dtype == torch.float32 and x.ndim == weight.ndim == 2 and not weight.requires_grad
-    is_eager = not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
-    if is_plain and is_eager and len(x) * weight.numel() >= LARGE_PRODUCT and torch.backends.mkldnn.is_available():
+    suits = _is_plain_cpu_call(x, weight) and x.dtype == torch.float32 and x.ndim == weight.ndim == 2
+    if suits and len(x) * weight.numel() >= LARGE_PRODUCT and torch.backends.mkldnn.is_available():
         return _LargeProduct.apply(x, weight, bias)
     return functional.linear(x, weight, bias)
 
