@@ -1,6 +1,7 @@
 """The quick paths give the plain ones' answers."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from ironmargin.attacks.square import search_square
 from ironmargin.attacks.survey import watch
 from ironmargin.attacks.target import Target
 from ironmargin.runtime.guards import attacking
+from ironmargin.threats.geometry import FAR, soft_threshold
 from ironmargin.threats.lp import region_around
 from ironmargin.threats.regions import Region
 from tests.attacks.helpers import centred, survivors
@@ -64,10 +66,13 @@ def test_a_model_that_depends_on_its_layout_is_run_plainly():
     torch.testing.assert_close(reading.value, scores.lead(model(x), y, y))
 
 
+@pytest.mark.parametrize("is_sorted", [False, True])
 @pytest.mark.parametrize("count", [1, 33, 100])
-def test_batching_padding_and_mixed_precision_keep_rows_in_order(count):
+def test_batching_padding_and_mixed_precision_keep_rows_in_order(count, is_sorted, monkeypatch):
+    monkeypatch.setattr("ironmargin.attacks.target.PRODUCTS_A_CALL", 0)  # or so small a batch would all be float32
     model, x, y = convolutional(examples=100)
     x, y, precise = x[:count].requires_grad_(), y[:count], torch.arange(count) % 3 == 0
+    precise = precise.sort().values if is_sorted else precise
     exact = scores.lead(model(x), y, y)
     target = Target(model, batch_size=64, bfloat16=True)
     reading = target.read(x, y, y, scores.lead, gradient=True, precise=precise)
@@ -169,3 +174,23 @@ def test_square_on_a_grey_picture_finds_the_same_points_without_repeating_a_quer
     assert 0 < plain.found.sum() < len(x)
     assert torch.equal(remembering.x_adv, plain.x_adv)
     assert few > all_of_them if is_random else few < all_of_them / 2
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-3, 2.0, 30.0, 1e4])
+def test_newtons_l1_projection_is_within_a_hair_of_the_exact_one(eps):
+    size, room = torch.rand(2, 60, 200, generator=torch.Generator().manual_seed(0))
+    size *= torch.logspace(-3, 3, 60)[:, None]
+    size[::2, 20:], room[::3, ::2], room[1::3] = 0, 0, FAR
+    quick, exact = soft_threshold(size, room, eps, stop_early=True), soft_threshold(size.double(), room.double(), eps)
+    assert (quick.sum(1) <= eps).all()
+    # One threshold is the nearest float32 to another, however many features it lowers.
+    assert ((quick - exact).abs().sum(1) <= 2e-4 * eps + 1e-6 * size.amax(1) * (exact > 0).sum(1)).all()
+
+
+@pytest.mark.parametrize("threat", [im.Linf(0.5), im.L2(3), im.L1(30)], ids=str)
+def test_fab_finds_the_same_a_few_rows_at_a_time(threat, monkeypatch):
+    model, x, y = convolutional(examples=7)
+    whole = im.attacks.fab(model, x, y, threat, targets=2, steps=1)
+    monkeypatch.setattr(sys.modules["ironmargin.attacks.fab"], "CACHED_VALUES", 3 * x[0].numel())
+    assert not torch.equal(whole, x)
+    torch.testing.assert_close(im.attacks.fab(model, x, y, threat, targets=2, steps=1), whole, atol=2e-3, rtol=0)

@@ -58,4 +58,4 @@ def test_the_fast_form_uses_them():
         torch.testing.assert_close(fast(x), model(x))
         names = operators_run(lambda: fast(x))
     assert "aten::max_pool2d_with_indices" not in names
-    assert ("aten::mkldnn_linear" in names) == torch.backends.mkldnn.is_available()
+    assert ("mkldnn::_linear_pointwise" in names) == torch.backends.mkldnn.is_available()

@@ -146,9 +146,9 @@ def _dense_run(block: Block, score: Score, steps: int) -> bool:
     )
     for step in range(1, steps + 1):
         moved = region.step(block.offset, block.grad, run.size)
-        if step > 1:  # x + α(z − x) + (1 − α)(x − previous)
-            moved.sub_(block.offset).mul_(UPDATE_WEIGHT).add_(block.offset, alpha=2 - UPDATE_WEIGHT)
-            moved = region.project(moved.sub_(run.previous, alpha=1 - UPDATE_WEIGHT))
+        if step > 1:  # x + α(z − x) + (1 − α)(x − previous), in two passes over the memory
+            moved.lerp_(block.offset, 1 - UPDATE_WEIGHT / (2 - UPDATE_WEIGHT))
+            moved = region.project(moved.lerp_(run.previous, UPDATE_WEIGHT - 1))
         run.previous, block.offset, run.previous_value = block.offset, moved, block.value
         if not block.visit(score, gradient=step < steps):
             return False

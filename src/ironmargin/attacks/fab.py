@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from ironmargin.threats.regions import Ball
 MOST_BIAS = 0.1  # α_max
 OVERSHOOT = 1.05  # η
 RETREAT = 0.9  # β
+CACHED_VALUES = 250_000  # of one tensor, so that the few that a step reads again and again stay in a CPU's cache
 
 
 def fab(
@@ -125,18 +127,27 @@ def _advance(ball: Ball, offset: Tensor, value: Tensor, grad: Tensor, crossed: T
     The paper steps back from a misclassified point and linearises there. Keeping the plane of the point just read,
     which lies nearer the boundary, saves one of its two passes through the model.
     """
+    size = max(CACHED_VALUES // offset.shape[1], 1) if offset.is_cpu else len(offset)
+    columns = (each.split(size) for each in (ball.down, ball.up, offset, value, grad, crossed))
+    offsets, distances = zip(*map(partial(_advance_rows, ball), *columns), strict=True)
+    return torch.cat(offsets), torch.cat(distances)
+
+
+def _advance_rows(
+    ball: Ball, down: Tensor, up: Tensor, offset: Tensor, value: Tensor, grad: Tensor, crossed: Tensor
+) -> tuple[Tensor, Tensor]:
     peak = grad.abs().amax(1, keepdim=True).clamp_min_(TINY)
     normal, value = grad / peak, (value / peak).nan_to_num(0).clamp_(-FAR, FAR)
     gained = (normal * offset).sum(1, keepdim=True)
     retreat = torch.where(crossed, RETREAT, 1).to(offset.dtype)
     offset = offset * retreat
     plane = Plane(normal, ball.threat.p)
-    from_here = plane.shortest_move((1 - retreat) * gained - value, ball.down - offset, ball.up - offset)
-    from_origin = plane.shortest_move(gained - value, ball.down, ball.up)
+    from_here = plane.shortest_move((1 - retreat) * gained - value, down - offset, up - offset)
+    from_origin = plane.shortest_move(gained - value, down, up)
     here, origin = ball.norm(from_here), ball.norm(from_origin)
     bias = (here / (here + origin).clamp_min(TINY)).clamp_max(MOST_BIAS)
     offset.add_(from_here, alpha=OVERSHOOT).lerp_(from_origin.mul_(OVERSHOOT), bias)
-    return offset.clamp_(ball.down, ball.up), origin
+    return offset.clamp_(down, up), origin
 
 
 class Plane:

@@ -10,15 +10,30 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ironmargin.attacks import operators
-from ironmargin.attacks.survey import LINEAR_MAPS, Layer, Norm, Survey, is_at_an_end, linear_arguments
+from ironmargin.attacks.convolutions import Convolution
+from ironmargin.attacks.survey import (
+    LINEAR_MAPS,
+    RELUS,
+    THIN,
+    Layer,
+    Norm,
+    Survey,
+    is_at_an_end,
+    linear_arguments,
+    reader_of,
+)
 
 FLATTENERS = (Tensor.flatten, torch.flatten, Tensor.view, Tensor.reshape, Tensor.mean, functional.adaptive_avg_pool2d)
-REWRITTEN = {*LINEAR_MAPS, *FLATTENERS, functional.batch_norm, functional.max_pool2d}
+REWRITTEN = {*LINEAR_MAPS, *FLATTENERS, *RELUS, functional.batch_norm, functional.max_pool2d}
+LARGE_HEAD = 100_000  # weights
 UNFORESEEN = "The model did not run as it did when it was surveyed."
 
 
 class _Unread(Tensor):
-    """Stands for a layer's output, which folding never computes. It has no values, so only the norm can take it."""
+    """Stands for an output that folding never computes. It has no values, so only its one reader can take it."""
+
+    reader: str | None = None
+    result: Tensor  # what that reader should give
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -39,6 +54,10 @@ def _affines(norms: list[Norm]) -> dict[int, tuple[Norm, Tensor, Tensor]]:
     scales = torch._foreach_div(weights, torch._foreach_sqrt(variances))
     shifts = torch._foreach_addcmul(biases, [norm.running_mean for norm in norms], scales, -1)
     return {id(each[0].running_mean): each for each in zip(norms, scales, shifts, strict=True)}
+
+
+def _convolve(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    return torch.conv2d(operators.channels_last(x), *arguments, **options)
 
 
 class Flattening(TorchFunctionMode):
@@ -62,8 +81,9 @@ class Flattening(TorchFunctionMode):
 class QuickLayers(Flattening):
     """Inside `with QuickLayers(survey):` the model uses its weights of this moment, prepared once.
 
-    A norm in eval mode is folded into the layer before it, or else becomes one multiply-add, and convolutions run
-    channels-last. A pass that reads or keeps an output that was folded away raises a RuntimeError.
+    A norm in eval mode is folded into the layer before it, or else becomes one multiply-add. Convolutions run
+    channels-last, and on a CPU they take in the ReLU and the pooling after them. A pass that reads or keeps an output
+    that was folded away raises a RuntimeError.
 
     `narrow` is the type of the autocast that passes may run in. `exact_ends` keeps the first and last layers out of
     it: bfloat16 resolves a pixel to about 1/255 and a logit to about 1/30, too coarsely for a search.
@@ -97,6 +117,7 @@ class QuickLayers(Flattening):
         if casts:  # all in one launch
             copies, originals = zip(*casts, strict=True)
             torch._foreach_copy_(copies, originals)
+        self.convolutions: dict[tuple[int, torch.dtype | None], Convolution] = {}
         self.awaited: dict[int, tuple[Tensor, Tensor]] = {}  # for each norm: the input it should get, and its output
         self.unread: list[weakref.ref[Tensor]] = []
 
@@ -112,33 +133,66 @@ class QuickLayers(Flattening):
         if func not in REWRITTEN or (torch.compiler.is_compiling() and not self.compiles):
             return func(*args, **kwargs)
         if func in LINEAR_MAPS:
-            x, weight, *others = linear_arguments(*args, **kwargs)
-            if self.exact_ends and torch.is_autocast_enabled(x.device.type) and is_at_an_end(x, func):
-                with torch.autocast(x.device.type, enabled=False):
-                    return self._layer(func, x.to(weight.dtype), weight, *others)
-            return self._layer(func, x, weight, *others)
+            x, weight, bias, rest, options = linear_arguments(*args, **kwargs)
+            kind = x.device.type
+            if self.exact_ends and torch.is_autocast_enabled(kind) and self._is_an_end(func, x, weight):
+                narrow = torch.get_autocast_dtype(kind) if len(weight) > THIN else None  # an image must stay exact
+                with torch.autocast(kind, enabled=False):
+                    return self._layer(func, x.to(weight.dtype), weight, bias, rest, options, narrow)
+            return self._layer(func, x, weight, bias, rest, options)
+        if args and isinstance(args[0], _Unread) and args[0].reader and args[0].reader == reader_of(func, args, kwargs):
+            return args[0].result
         if func is functional.max_pool2d and not torch.compiler.is_compiling():
             return operators.max_pool(*args, **kwargs)
         if func is functional.batch_norm:
             return self._norm(args[0], Norm(*args[1:], **kwargs))
         return super().__torch_function__(func, types, args, kwargs) if self.channels_last else func(*args, **kwargs)
 
-    def _layer(self, func: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: Any, options: Any) -> Tensor:
-        run = operators.multiply if func is functional.linear else func
-        if func is torch.conv2d and self.channels_last and x.ndim == 4:
-            run = operators.convolve
+    def _is_an_end(self, func: Any, x: Tensor, weight: Tensor) -> bool:
+        """A head's large hidden layer is none, if what it reads has been rounded already."""
+        layer = self.layers.get(id(weight), (None,))[0]
+        is_hidden = layer is not None and layer.relu and func is functional.linear and x.dtype != weight.dtype
+        return is_at_an_end(x, func) and not (is_hidden and weight.numel() >= LARGE_HEAD)
+
+    def _layer(
+        self,
+        func: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        rest: Any,
+        options: Any,
+        narrow: torch.dtype | None = None,
+    ) -> Tensor:
+        """`narrow` is the type that the next layer will round to, if this one is kept out of autocast."""
+        run: Any = operators.multiply if func is functional.linear else func
+        if is_channels_last := func is torch.conv2d and self.channels_last and x.ndim == 4:
+            run = _convolve
         layer, wide, narrowed = self.layers.get(id(weight), (None, (), ()))
         if layer is None or layer.bias is not bias or (layer.norm is not None and x.ndim != weight.ndim):
             return run(x, weight, bias, *rest, **options)
-        output = run(x, *(narrowed if torch.is_autocast_enabled(x.device.type) else wide), *rest, **options)
+        prepared = narrowed if torch.is_autocast_enabled(x.device.type) else wide
+        if is_channels_last and x.is_cpu and not torch.compiler.is_compiling():
+            if (convolution := self.convolutions.get(key := (id(weight), narrow))) is None:
+                convolution = self.convolutions[key] = Convolution(layer.relu, layer.pool, narrow)
+            output = convolution(x, *prepared, *rest, **options)
+            output = self._stand_in(output, "pool", convolution.unpooled) if layer.pool else output
+            output = self._stand_in(output, "relu") if layer.relu else output
+        else:
+            output = run(x, *prepared, *rest, **options)
         if layer.norm is None:
             return output
-        if torch.compiler.is_compiling():  # which drops this, unless something reads it after all
-            stand_in = run(x, weight, bias, *rest, **options)
-        else:
-            stand_in = Tensor._make_wrapper_subclass(_Unread, output.shape, dtype=output.dtype, device=output.device)
-            self.unread.append(weakref.ref(stand_in))
+        # torch.compile drops this second layer, unless something reads it after all.
+        stand_in = run(x, weight, bias, *rest, **options) if torch.compiler.is_compiling() else self._stand_in(output)
         self.awaited[id(layer.norm.running_mean)] = stand_in, output
+        return stand_in
+
+    def _stand_in(self, result: Tensor, reader: str | None = None, shape: Any = None) -> Tensor:
+        stand_in = Tensor._make_wrapper_subclass(
+            _Unread, shape or result.shape, dtype=result.dtype, device=result.device
+        )
+        stand_in.reader, stand_in.result = reader, result
+        self.unread.append(weakref.ref(stand_in))
         return stand_in
 
     def _norm(self, x: Tensor, norm: Norm) -> Tensor:

@@ -4,7 +4,7 @@ On a CPU, a point that may fool the model is checked at once, and its example le
 stand idle while the host looked, so there such points are held, and all of them are checked every few steps.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -206,13 +206,15 @@ class Block:
         self.read(score, gradient=gradient, precise=precise)
         return self.drop_broken()
 
-    def remember_best(self) -> Tensor:
+    def remember_best(self, changed: Callable[[Tensor], Tensor] = lambda offset: offset) -> Tensor:
         """Keep each run's highest value and its offset. Gives 1 where the record is new and 0 elsewhere, [B, 1].
 
+        `changed` gives a view of the only features in which `offset` differs from `best`.
         Rows are chosen with lerp, which is exact at 0 and 1 and several times quicker than `where` on a CPU.
         """
         improved = (self.value > self.best_value).to(self.offset.dtype)
-        self.best.lerp_(self.offset, improved)
+        best = changed(self.best)
+        best.lerp_(changed(self.offset), per_example(improved[:, 0], best))
         self.best_value = torch.fmax(self.best_value, self.value)
         return improved
 
@@ -223,13 +225,16 @@ class Block:
         """Go on with the runs marked in `wanted` only."""
         wanted = self.search.fetch(wanted & self._going)
         if not wanted.all():
-            on_host = wanted.nonzero().squeeze(1)
-            kept = send(on_host, self.owner.device)
-            self.region.keep(kept)
-            for state in (self, *self._states):
-                for name, rows in vars(state).items():
-                    if isinstance(rows, Tensor):
-                        vars(state)[name] = rows.index_select(0, on_host if rows.is_cpu else kept)
+            self.take(wanted.nonzero().squeeze(1))
+
+    def take(self, on_host: Tensor) -> None:
+        """Go on with these runs, in this order."""
+        kept = send(on_host, self.owner.device)
+        self.region.keep(kept)
+        for state in (self, *self._states):
+            for name, rows in vars(state).items():
+                if isinstance(rows, Tensor):
+                    vars(state)[name] = rows.index_select(0, on_host if rows.is_cpu else kept)
 
     def keep_soon(self, wanted: Tensor) -> None:
         """`keep`, though on an accelerator the other runs go on until the host next waits."""

@@ -103,17 +103,19 @@ def _run(block: Block, score: Score, queries: int, pace: float, shares: Mapping[
             _read_only(new, block, score, run.precise)
         if not block.drop_broken():
             return False
-        run.improved = block.remember_best()
+        run.improved = block.remember_best(windows.changed)
         if target.bfloat16 and (block.y.is_cpu or query % QUERIES_BETWEEN_LOOKS == 1):
             close = ~run.precise & block.search.fetch(block.best_value >= PRECISE_BELOW * run.clean_value)[:, 0]
-            run.precise |= close
-            # The record so far was flattered by rounding.
-            block.best_value.sub_(send(close[:, None], block.y.device) * target.noise)
+            if close.any():
+                run.precise |= close
+                # The record so far was flattered by rounding.
+                block.best_value.sub_(send(close[:, None], block.y.device) * target.noise)
+                block.take(run.precise.argsort(stable=True))  # so that each precision's rows are a slice
         if query in shares:
             block.keep_soon((block.best_value >= shares[query] * run.clean_value)[:, 0])
             if not len(block):
                 return False
-        block.offset = windows.next(block.best, FIRST_SHARE / 2 ** bisect_left(HALVINGS, pace * query))
+        block.offset = windows.next(block.best, block.offset, FIRST_SHARE / 2 ** bisect_left(HALVINGS, pace * query))
         new = repeats.new_rows(run.improved) if repeats else None
     return True
 

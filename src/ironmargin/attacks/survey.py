@@ -12,7 +12,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+Pair = tuple[int, int]
+
 LINEAR_MAPS = (functional.conv1d, functional.conv2d, functional.conv3d, functional.linear)
+RELUS = (functional.relu, torch.relu, Tensor.relu)
+POOL_DEFAULTS = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
 METADATA = (int, torch.Size, torch.dtype, torch.device)
 THIN = 4  # input channels: an image's, as opposed to a hidden layer's
 
@@ -34,11 +38,13 @@ class Norm(NamedTuple):
 
 @dataclass
 class Layer:
-    """A convolution or matrix product, and the norm that alone reads its output, if there is one."""
+    """A convolution or matrix product, and what follows it. Each follower alone reads the output before it."""
 
     weight: Tensor
     bias: Tensor | None
     norm: Norm | None = None
+    relu: bool = False
+    pool: bool = False  # 2×2 max pooling, and only after a ReLU
 
 
 @dataclass
@@ -59,6 +65,23 @@ def linear_arguments(input: Tensor, weight: Tensor, bias: Tensor | None = None, 
     return input, weight, bias, rest, options
 
 
+def pair(value: int | Sequence[int]) -> Pair:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+
+
+def is_halving(input: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **options: Any) -> bool:
+    """Whether these arguments of `max_pool2d` pool plain 2×2 windows."""
+    is_plain = not rest and options.items() <= POOL_DEFAULTS.items()
+    return is_plain and pair(kernel_size) == pair(stride or kernel_size) == (2, 2)
+
+
+def reader_of(func: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
+    """Which of a layer's followers this call would be: "relu", "pool" or neither."""
+    if func in RELUS:
+        return None if kwargs.get("inplace") else "relu"
+    return "pool" if func is functional.max_pool2d and is_halving(*args, **kwargs) else None
+
+
 def is_at_an_end(x: Tensor, func: Callable[..., Any]) -> bool:
     """Whether a layer reads an image, or is part of a head."""
     return x.ndim <= 2 if func is functional.linear else x.ndim == 4 and x.shape[1] <= THIN
@@ -74,6 +97,7 @@ class _Watcher(TorchFunctionMode):
         self.made: set[Tensor] = set()
         self.layers: dict[Tensor, Layer] = {}  # by output
         self.norms: list[tuple[Tensor, Norm]] = []  # with input
+        self.results: dict[tuple[str, Tensor], Tensor] = {}  # of a norm, a ReLU or a pooling, by kind and input
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
@@ -89,11 +113,18 @@ class _Watcher(TorchFunctionMode):
             self.survey.products += 0 if is_at_an_end(x, func) else result.numel() * weight[0].numel()
         elif func is functional.batch_norm:
             self.norms.append((args[0], Norm(*args[1:], **kwargs)))
+            self.results["norm", args[0]] = result
+        elif reader := reader_of(func, args, kwargs):
+            self.results[reader, given[0]] = result
         return result
 
     def is_private(self, *tensors: Tensor | None) -> bool:
         """Neither computed on the fly (weight normalisation) nor read a second time (tied weights)."""
         return all(tensor is None or (tensor not in self.made and self.reads[tensor] == 1) for tensor in tensors)
+
+    def only_read_by(self, reader: str, tensor: Tensor | None) -> Tensor | None:
+        """That reader's result, if nothing else read the tensor."""
+        return None if tensor is None or self.reads[tensor] != 1 else self.results.get((reader, tensor))
 
     def conclude(self) -> list[tuple["weakref.ref[Tensor]", Layer | None]]:
         """Fill in the survey. Returns each tensor that the pass made, with the layer whose output it is."""
@@ -105,6 +136,9 @@ class _Watcher(TorchFunctionMode):
                 # Only where the ranks agree do the layer's outputs run along dimension 1, which the norm scales.
                 if source in layers and self.reads[source] == 1 and source.ndim == layers[source].weight.ndim:
                     layers[source].norm = norm
+        for output, layer in layers.items():
+            rectified = self.only_read_by("relu", output if layer.norm is None else self.results["norm", output])
+            layer.relu, layer.pool = rectified is not None, self.only_read_by("pool", rectified) is not None
         return [(weakref.ref(tensor), layers.get(tensor)) for tensor in self.made]
 
 
@@ -121,6 +155,6 @@ def watch(model: Callable[..., Any], x: Tensor, extras: Sequence[Any] = ()) -> S
         if (kept := reference()) is not None:
             survey.channels_last &= kept.ndim != 4
             if layer is not None:
-                layer.norm = None
+                layer.norm, layer.relu, layer.pool = None, False, False
     survey.outputs, survey.products = survey.outputs // len(x), survey.products // len(x)
     return survey

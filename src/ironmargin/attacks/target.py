@@ -11,10 +11,14 @@ from torch import Tensor
 
 from ironmargin.attacks.frozen import PROBE_EXAMPLES, FastForm
 from ironmargin.attacks.scores import Score, lead, unmasked
+from ironmargin.attacks.survey import Survey
 from ironmargin.runtime.borrow import Classifier
 from ironmargin.runtime.devices import has_bfloat16, memory_of, send
 
 LARGE_PRODUCTS = 1_500_000  # multiply-adds an example, below which casts and copies cost what they save
+# A small image is cheap to cast, so there fewer are enough: this many, and this many for each of its values.
+SOME_PRODUCTS, PRODUCTS_A_FEATURE = 300_000, 400
+PRODUCTS_A_CALL = 30_000_000  # which take about as long as the fixed costs of a pass
 BFLOAT16_ERROR = 0.02  # the most error allowed in a logit, relative to the logits' spread
 LARGEST_GRADIENT = 1e12
 STEPS_BETWEEN_WAITS = 16  # of a search on an accelerator, which holds that many points of each run
@@ -58,7 +62,7 @@ class Target:
         self.n_classes = 0
         self.noise = 0.0  # how far a margin in bfloat16 may be from the true one
         self._fast = FastForm(partial(_on_copies, forward), exact_ends=True)
-        self._pays_without_gradient = False
+        self._survey = Survey()
         self._forward_batch = 0
         self._prepared = False
 
@@ -70,8 +74,8 @@ class Target:
         x, extras, wanted = x[:PROBE_EXAMPLES], pick(extras, slice(PROBE_EXAMPLES)), self.bfloat16
         exact, survey = self._call(x, extras), self._fast.survey(x, *extras)
         self.n_classes, live = exact.shape[1], unmasked(exact)
-        is_large = survey.products >= LARGE_PRODUCTS
-        self._pays_without_gradient = is_large or bool(survey.norms)
+        is_large = survey.products >= min(LARGE_PRODUCTS, max(SOME_PRODUCTS, PRODUCTS_A_FEATURE * x[0].numel()))
+        self._survey = survey
         if wanted is None:
             wanted = is_large and has_bfloat16(x.device)
         self._fast.prepare(survey, narrow=torch.bfloat16 if wanted else None)
@@ -81,7 +85,7 @@ class Target:
                 rounding = float((self._call(x, extras, True, True) - exact)[:, live].square().mean().sqrt())
         self.bfloat16 = rounding <= BFLOAT16_ERROR * float(exact[:, live].std(1).mean())
         self.noise = 4 * rounding if self.bfloat16 else 0.0
-        fitting = _fitting_batch(x, survey.outputs)
+        fitting = _fitting_batch(x, survey.outputs, self.bfloat16)
         # A pass with no gradient keeps no activations, so it can take more rows. The caller's limit stands.
         self.batch_size, self._forward_batch = self.batch_size or fitting, self.batch_size or 2 * fitting
         self._prepared = True
@@ -125,9 +129,12 @@ class Target:
 
         if not self.bfloat16 or precise is None or not precise.any():
             return read(slice(None), bool(self.bfloat16))
-        if precise.all():
+        rough = int((~precise).sum())
+        if rough * self._survey.products <= PRODUCTS_A_CALL:  # too few to repay a pass of their own
             return read(slice(None), False)
-        rows, rough = send(precise.argsort(stable=True), x.device), int((~precise).sum())
+        if precise[rough:].all():
+            return _joined([read(slice(rough), True), read(slice(rough, None), False)])
+        rows = send(precise.argsort(stable=True), x.device)
         value, suspect, grad = _joined([read(rows[:rough], True), read(rows[rough:], False)])
         order = rows.argsort()
         return Reading(value[order], suspect[order], None if grad is None else grad[order])
@@ -147,7 +154,7 @@ class Target:
     ) -> Reading:
         count, passes = len(y), self.gradient_samples
         filler = self._rounded(count) - count if gradient else 0
-        fast = gradient or bfloat16 or self._pays_without_gradient
+        fast = gradient or bfloat16 or self._pays_without_gradient(count)
         x, *extras = (torch.cat([each, each[:filler]]) if filler else each for each in inputs)
         x = x.detach().requires_grad_(gradient)
         total: Reading | None = None
@@ -164,6 +171,11 @@ class Target:
             total = Reading(value, suspect, grad)
         assert total is not None
         return total if passes == 1 else total._replace(value=total.value / passes)
+
+    def _pays_without_gradient(self, count: int) -> bool:
+        """Whether the fast form is the quicker in float32. Watching a model's calls has a price."""
+        products = self._survey.products
+        return bool(self._survey.norms) or (products >= LARGE_PRODUCTS and count * products >= PRODUCTS_A_CALL)
 
     def _passes(self, x: Tensor, extras: Extras) -> Tensor:
         self.prepare(x, extras)
@@ -183,6 +195,8 @@ def _on_copies(forward: Classifier, *inputs: Tensor) -> Tensor:
 
 def pick(tensors: Sequence[Tensor], rows: Tensor | slice) -> tuple[Tensor, ...]:
     """The same rows of each tensor."""
+    if isinstance(rows, Tensor) and rows.dtype == torch.long:  # which is quicker than indexing
+        return tuple(each.index_select(0, rows.to(each.device)) for each in tensors)
     return tuple(each[rows] for each in tensors)
 
 
@@ -204,14 +218,15 @@ def _input_gradient(value: Tensor, x: Tensor) -> Tensor:
     return torch.zeros_like(x) if gradient is None else gradient.nan_to_num(0, LARGEST_GRADIENT, -LARGEST_GRADIENT)
 
 
-def _fitting_batch(x: Tensor, activations: int) -> int:
+def _fitting_batch(x: Tensor, activations: int, bfloat16: bool) -> int:
     """A power of two whose activations and search state fit a CPU's last cache, or half of an accelerator's memory.
 
     `activations` counts the outputs of one example's convolutions and linear layers, and is 0 if none could be seen.
     """
     features = x[0].numel()
     if x.is_cpu:
-        return min(max(2 ** round(math.log2(6e6 / (activations + 4 * features))), 32), 512)
+        fitting = (12e6 if bfloat16 else 6e6) / (activations + 4 * features)
+        return min(max(2 ** round(math.log2(fitting)), 32), 2048)
     # Norms, activation functions and gradients about quadruple those outputs. A search keeps two batches of runs.
     values = 4 * (activations or 64 * features) + 2 * (16 + STEPS_BETWEEN_WAITS) * features
     return min(max(2 ** math.floor(math.log2(memory_of(x.device) / 2 / (values * x.itemsize))), 2), 1024)

@@ -37,11 +37,15 @@ class SignWindows:
         stripes = self._signs(self.width).expand(-1, -1, self.height, -1)
         return self.region.extreme(stripes.flatten(1).contiguous())
 
-    def next(self, best: Tensor, share: float) -> Tensor:
-        """A change to the offsets `best` in a window over `share` of the picture."""
+    def next(self, best: Tensor, last: Tensor, share: float) -> Tensor:
+        """A change to the offsets `best` in a window over `share` of the picture. It may overwrite the `last` one."""
         pattern = best.sign()
         self._canvas(pattern)[self._window(*self._sides(share))] = self._signs()
         return self.region.extreme(pattern)
+
+    def changed(self, offset: Tensor) -> Tensor:
+        """A view of the features that the latest proposal may have changed."""
+        return offset
 
     def _canvas(self, offset: Tensor) -> Tensor:
         return offset.view(-1, self.channels, self.height, self.width)
@@ -67,17 +71,22 @@ class LinfWindows(SignWindows):
     """The same under ℓ∞, where only the window changes."""
 
     region: Ball
-    last: tuple[Window, Tensor]  # the latest window, and the change that each run made in it
+    window: Window = (slice(None),) * 4  # the latest
+    change: Tensor  # that each run made in it
 
-    def next(self, best: Tensor, share: float) -> Tensor:
-        window, ball, offset = self._window(*self._sides(share)), self.region, best.clone()
-        old, down, up = (self._canvas(values)[window] for values in (offset, ball.down, ball.up))
+    def changed(self, offset: Tensor) -> Tensor:
+        return self._canvas(offset)[self.window]
+
+    def next(self, best: Tensor, last: Tensor, share: float) -> Tensor:
+        self.changed(last).copy_(self.changed(best))
+        self.window, ball = self._window(*self._sides(share)), self.region
+        old, down, up = map(self.changed, (last, ball.down, ball.up))
         change = self._signs().mul_(ball.eps)
         # Signs that would change nothing are flipped, so that no query is wasted.
         differs = change.clamp(down, up).sub_(old).abs_().amax((1, 2, 3), keepdim=True).sign_()
         torch.clamp(change.mul_(2 * differs - 1), down, up, out=old)
-        self.last = window, change
-        return offset
+        self.change = change
+        return last
 
 
 class Repeats:
@@ -94,7 +103,7 @@ class Repeats:
 
     def new_rows(self, improved: Tensor) -> Tensor:
         """The runs whose latest proposal is new. `improved` marks those that kept the one before, [B, 1]."""
-        (_, _, down, across), change = self.windows.last
+        (_, _, down, across), change = self.windows.window, self.windows.change
         sides = (down.stop - down.start, across.stop - across.start)
         self.moved.masked_fill_((improved > 0) | (sides != self.sides), self.clock)
         self.sides, self.clock = sides, self.clock + 1
@@ -121,7 +130,7 @@ class MassWindows(SignWindows):
         offset.mul_(self.region.eps / self.region.norm(offset).clamp_min(TINY))
         return self._settled(offset, offset)
 
-    def next(self, best: Tensor, share: float) -> Tensor:
+    def next(self, best: Tensor, last: Tensor, share: float) -> Tensor:
         ball, p, offset = self.region, self.region.threat.p, best.clone()
         height, width = self._sides(share)
         canvas = self._canvas(offset)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 FAR = 1e18  # stands for an infinite bound, and can be squared in float32
 TINY = 1e-30
+NEWTON_ROUNDS, SHORT = 16, 1e-4  # of `soft_threshold`, and the share of the radius that they may leave unused
 
 
 def lp_norm(size: Tensor, p: float) -> Tensor:
@@ -41,19 +42,30 @@ def stretch(size: Tensor, room: Tensor, eps: float, p: float, *, at_most: float,
     return torch.minimum(factor * size, room)
 
 
-def soft_threshold(size: Tensor, room: Tensor, eps: float) -> Tensor:
+def soft_threshold(size: Tensor, room: Tensor, eps: float, *, stop_early: bool = False) -> Tensor:
     """clamp(size − λ, 0, room) for the least λ ≥ 0 that sums to at most eps: the Euclidean projection for ℓ₁."""
 
     def shrunk(threshold: Tensor) -> Tensor:
         return (size - threshold).clamp_min_(0).clamp_max_(room)
 
+    low = middle = size.new_zeros(len(size), 1)
     high = size.amax(1, keepdim=True)
-    low = torch.zeros_like(high)
-    high = high * (shrunk(low).sum(1, keepdim=True) > eps)
-    for _ in range(round(-math.log2(torch.finfo(size.dtype).eps)) + 2):
-        middle = (low + high) / 2
-        outside = shrunk(middle).sum(1, keepdim=True) > eps
+    # The sum is linear in pieces, so Newton's method ends in a few rounds as a rule. Bisection always does.
+    newton = NEWTON_ROUNDS if stop_early and size.is_cpu else 0
+    for done in range(newton + round(-math.log2(torch.finfo(size.dtype).eps)) + 3):
+        moved = shrunk(middle)
+        excess = moved.sum(1, keepdim=True).sub_(eps)
+        outside = excess > 0
         low, high = torch.where(outside, middle, low), torch.where(outside, high, middle)
+        if done >= newton:
+            middle = (low + high) / 2
+            continue
+        going = outside | ((excess < -SHORT * eps) & (middle > 0))
+        if not going.any():
+            return moved
+        slope = torch.minimum(moved, room - moved).sign_().sum(1, keepdim=True)
+        guess = middle.addcdiv(excess.add_(SHORT * eps / 2), slope)
+        middle = torch.where(going, torch.where((low < guess) & (guess < high), guess, (low + high) / 2), middle)
     return shrunk(high)
 
 

@@ -130,7 +130,7 @@ class LinfBall(Ball):
         return offset.clamp_(self.down, self.up).clamp_(-self.eps, self.eps)
 
     def step(self, offset: Tensor, grad: Tensor, size: Tensor) -> Tensor:
-        return self.project(grad.sign().mul_(size).add_(offset))
+        return self.project(torch.addcmul(offset, sign := grad.sign(), size, out=sign))
 
     def extreme(self, grad: Tensor) -> Tensor:
         return self.project(grad.sign().mul_(self.eps))
@@ -166,7 +166,7 @@ class L2Ball(Ball):
 
 class L1Ball(Ball):
     def project(self, offset: Tensor) -> Tensor:
-        return soft_threshold(offset.abs(), self.room(offset), self.eps).copysign_(offset)
+        return soft_threshold(offset.abs(), self.room(offset), self.eps, stop_early=self.stop_early).copysign_(offset)
 
     def step(self, offset: Tensor, grad: Tensor, size: Tensor) -> Tensor:
         # The steepest ℓ₁ step moves one feature, and stalls once that one meets a bound. Head for the best vertex.

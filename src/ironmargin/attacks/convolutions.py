@@ -1,0 +1,122 @@
+"""A frozen convolution on channels-last maps, with the ReLU and the pooling that follow it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ironmargin.attacks.operators import channels_last, max_pool, suits_onednn
+from ironmargin.attacks.survey import Pair, pair
+from ironmargin.attacks.tiling import TiledGradient, tile_for
+from ironmargin.runtime.devices import has_bfloat16
+
+MANY_PIXELS = 16_000  # in a batch. With fewer, a gradient written in Python costs more than it saves.
+
+
+@dataclass
+class Convolution:
+    """`torch.conv2d` for one layer whose weights stand still, then a ReLU and 2×2 max pooling if asked.
+
+    With the ReLU, the result is rounded to `narrow`, if given, and the gradient is computed in that type.
+    """
+
+    relu: bool = False
+    pool: bool = False
+    narrow: torch.dtype | None = None
+    unpooled: Any = None  # the shape before the pooling, in the latest call
+    packed: dict[Any, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
+    gradients: dict[Any, TiledGradient] = field(default_factory=dict)
+
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        is_plain = groups == 1 and pair(dilation) == (1, 1) and not isinstance(padding, str)
+        if is_plain and suits_onednn(x, weight):
+            x, stride, padding = x.to(weight.dtype), pair(stride), pair(padding)
+            if not x.requires_grad:
+                output = self.fused(x, weight, bias, stride, padding)
+                return self._finished(output) if self.pool else self.rounded(output)
+            if x.numel() >= MANY_PIXELS * x.shape[1] and (self.relu or tile_for(weight, stride)):
+                return _WithGradient.apply(x, weight, bias, stride, padding, self)
+        return self._finished(torch.conv2d(channels_last(x), weight, bias, stride, padding, dilation, groups))
+
+    def _finished(self, output: Tensor) -> Tensor:
+        if self.pool:  # the two commute, and this order leaves the ReLU less to do
+            self.unpooled, output = output.shape, max_pool(output, 2)
+        return self.rounded(output).relu_() if self.relu else output
+
+    def rounded(self, output: Tensor) -> Tensor:
+        return output.to(self.narrow) if self.relu and self.narrow else output
+
+    def fused(self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
+        """The convolution and its ReLU in one pass over the memory. Before pooling, the ReLU is left out."""
+        is_grey = x.shape[1] == 1 and x.dtype == torch.float32
+        if is_split := is_grey and self.relu and self.narrow == torch.bfloat16 and has_bfloat16(x.device):
+            x = _in_two_parts(x)  # the processor multiplies bfloat16 in pairs, so the second channel is free
+        mkldnn, geometry = torch.ops.mkldnn, (padding, stride, (1, 1), 1)
+        if (key := (x.dtype, stride, padding)) not in self.packed:  # in the order that oneDNN reads them
+            weight = channels_last(weight.to(x.dtype).repeat(1, 2 if is_split else 1, 1, 1))
+            weight = mkldnn._reorder_convolution_weight(weight, *geometry, x.shape)
+            self.packed[key] = weight, None if bias is None else bias.to(x.dtype)
+        activation = "relu" if self.relu and not self.pool else "none"
+        return mkldnn._convolution_pointwise.default(channels_last(x), *self.packed[key], *geometry, activation, [], "")
+
+    def input_gradient(
+        self, gradient: Tensor, weight: Tensor, shape: torch.Size, stride: Pair, padding: Pair
+    ) -> Tensor:
+        """From the gradient at the convolution's own output, for an input of this shape."""
+        if tile := tile_for(weight, stride):
+            if (key := (shape[2:], stride, padding, gradient.dtype)) not in self.gradients:
+                self.gradients[key] = TiledGradient(weight.to(gradient.dtype), shape[2:], stride, padding, tile)
+            return self.gradients[key](gradient)
+        geometry, wanted = (stride, padding, (1, 1), False, (0, 0), 1), (True, False, False)
+        x = _unfilled(shape, gradient)
+        return torch.ops.aten.convolution_backward.default(gradient, x, weight, None, *geometry, wanted)[0]
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, layer: Convolution
+    ) -> Tensor:
+        output = layer.fused(x, weight, bias, stride, padding)
+        ctx.layer, ctx.arguments = layer, (weight, x.shape, stride, padding)
+        if layer.pool:
+            ctx.unpooled = layer.unpooled = output.shape
+            output, ctx.places = functional.max_pool2d(output, 2, return_indices=True)
+            output.relu_()
+        if layer.relu:
+            output = layer.rounded(output)
+            ctx.save_for_backward(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        aten, gradient = torch.ops.aten, channels_last(gradient)
+        if ctx.layer.relu:
+            gradient = aten.threshold_backward.default(gradient, *ctx.saved_tensors, 0)
+        if ctx.layer.pool:
+            unpooled = _unfilled(ctx.unpooled, gradient)
+            gradient = aten.max_pool2d_with_indices_backward.default(gradient, unpooled, 2, 2, 0, 1, False, ctx.places)
+        return ctx.layer.input_gradient(gradient, *ctx.arguments), None, None, None, None, None
+
+
+def _in_two_parts(x: Tensor) -> Tensor:
+    """Float32 [B, 1, H, W] as two channels of bfloat16 that sum to it. A bfloat16 is the upper half of a float32."""
+    high = x.view(torch.int32) & ~0xFFFF
+    low = (x - high.view(torch.float32)).view(torch.int32).bitwise_right_shift_(16).bitwise_and_(0xFFFF)
+    return low.bitwise_or_(high).reshape(len(x), *x.shape[2:], 1).view(torch.bfloat16).permute(0, 3, 1, 2)
+
+
+def _unfilled(shape: torch.Size, like: Tensor) -> Tensor:
+    """For an operator that reads only its argument's shape and layout."""
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
