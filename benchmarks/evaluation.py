@@ -7,27 +7,35 @@ again. docs/evaluation-benchmark.md says what ASSETS and the runs hold.
 """
 
 import argparse
+import statistics
 import sys
-import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from evaluation_reference import run_reference
 from evaluation_rows import CHECKPOINTS, PUBLISHED, ROWS, SPARSE, TRAINED, Row
+from interleaved import share_the_clock
 from torch import Tensor, nn
 
 import ironmargin as im
 from ironmargin.attacks import fab
 from ironmargin.attacks.suites import suite
 from ironmargin.attacks.target import Target
-from ironmargin.runs.files import read_tensors, write_json, write_tensors
+from ironmargin.runs.files import read_json, read_tensors, write_json, write_tensors
 from ironmargin.runtime.devices import describe_hardware
 from ironmargin.runtime.guards import attacking
 
+Attack = Callable[[nn.Module, Tensor, Tensor], Tensor]
+
+# The sides of a race, by the part that asks for them, and the seconds of their turns, which make them end together.
+SIDES = {"timed": ("autoattack", 0.5), "float32": ("autoattack_float32", 0.67), "fast": ("fast", 0.1)}
+PARTS = (*SIDES, "alone", "distance", "whole")
 ATTACKS = ("apgd-ce", "apgd-t", "fab-t", "square")
 DISTANCE_EXAMPLES = 50
 UNLIMITED = {"linf": 0.99, "l2": 100.0, "l1": 1000.0}  # radii that hold every point that FAB finds
@@ -40,25 +48,27 @@ class Bench:
         self.row, self.cache = row, options.cache
         self.load = cache(partial(row.load, options.assets, vars(options)))
 
-    def measure(self, name: str, count: int, attack: Callable[[nn.Module, Tensor, Tensor], Tensor]) -> dict[str, Any]:
-        path, (model, x, y) = self.cache / f"{self.row.name}.{name}.safetensors", self.load(count)
-        if not path.exists():
-            start = time.process_time()
-            adversarial = attack(model, x, y)
-            write_tensors(path, {"adversarial": adversarial, "seconds": torch.tensor(time.process_time() - start)})
-        saved = read_tensors(path)
-        with torch.no_grad():
-            correct, unmoved = (model(inputs).argmax(1) == y for inputs in (x, saved["adversarial"]))
-        found = {
-            "clean": int(correct.sum()),
-            "standing": int((correct & unmoved).sum()),
-            "seconds": round(float(saved["seconds"]), 1),
-        }
-        print(self.row.name, name, found, file=sys.stderr, flush=True)
-        return found | {"distances": self.row.threat.norm(saved["adversarial"] - x)}
+    def path(self, name: str) -> Path:
+        return self.cache / f"{self.row.name}.{name}.safetensors"
 
-    def protocol(self, protocol: str, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        result = im.evaluate(model, (x, y), self.row.threat, protocol=protocol, progress=False)
+    def run(self, name: str, count: int, attack: Attack) -> None:
+        write_tensors(self.path(name), {"adversarial": attack(*self.load(count))})
+
+    def measure(self, name: str, count: int, attack: Attack) -> dict[str, Any]:
+        if not self.path(name).exists():
+            self.run(name, count, attack)
+        (model, x, y), adversarial = self.load(count), read_tensors(self.path(name))["adversarial"]
+        with torch.no_grad():
+            correct, unmoved = (model(inputs).argmax(1) == y for inputs in (x, adversarial))
+        found = {"clean": int(correct.sum()), "standing": int((correct & unmoved).sum())}
+        print(self.row.name, name, found, file=sys.stderr, flush=True)
+        return found | {"distances": self.row.threat.norm(adversarial - x)}
+
+    def protocol(self, name: str, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        """A whole protocol, through `im.evaluate` with its checks. With "_float32", as if the CPU had no bfloat16."""
+        protocol, _, wide = name.partition("_")
+        with mock.patch("ironmargin.attacks.target.has_bfloat16", return_value=False) if wide else nullcontext():
+            result = im.evaluate(model, (x, y), self.row.threat, protocol=protocol, progress=False)
         return torch.stack([result.adversarial.get(index, clean) for index, clean in enumerate(x)])
 
     def stage(self, name: str, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
@@ -76,19 +86,21 @@ class Bench:
     def peer(self, only: str | None = None, eps: float | None = None) -> Callable[..., Tensor]:
         return partial(run_reference, norm=self.row.norm, eps=eps or self.row.threat.eps, only=only)
 
-    def timed(self) -> dict[str, Any]:
-        return self.beside_the_reference("autoattack")
-
-    def fast(self) -> dict[str, Any]:
-        return self.beside_the_reference("fast")
-
-    def beside_the_reference(self, protocol: str) -> dict[str, Any]:
-        """A whole protocol, through `im.evaluate` with its checks."""
-        found = {protocol: self.measure(protocol, self.row.examples, partial(self.protocol, protocol))}
-        found["reference"] = self.measure("reference", self.row.examples, self.peer())
-        return {"examples": self.row.examples, "clean": found[protocol]["clean"]} | {
-            name: {key: each[key] for key in ("standing", "seconds")} for name, each in found.items()
-        }
+    def race(self, parts: list[str]) -> dict[str, Any]:
+        """The reference and our protocols, in turns."""
+        count, path = self.row.examples, self.cache / f"{self.row.name}.seconds.json"
+        sides = {"reference": (self.peer(), 1.0)}
+        sides |= {name: (partial(self.protocol, name), turn) for name, turn in map(SIDES.__getitem__, parts)}
+        if not path.exists() or not sides.keys() <= read_json(path).keys():
+            self.load(count)
+            jobs = {name: (partial(self.run, name, count, attack), turn) for name, (attack, turn) in sides.items()}
+            write_json(path, share_the_clock(jobs))
+        seconds, raced = read_json(path), {}
+        for name, (attack, _) in sides.items():
+            found, mean = self.measure(name, count, attack), statistics.mean(seconds[name])
+            raced[name] = {"standing": found["standing"], "seconds": round(mean, 2), "runs": len(seconds[name])}
+        print(self.row.name, raced, file=sys.stderr, flush=True)
+        return {"examples": count, "clean": found["clean"]} | raced
 
     def alone(self) -> dict[str, Any]:
         """How many examples each attack breaks by itself."""
@@ -128,8 +140,8 @@ def pooled(results: dict[str, Any]) -> dict[str, Any]:
         return found if all(found) else []
 
     totals: dict[str, Any] = {}
-    for protocol, part, rows in (("autoattack", "timed", PUBLISHED), ("fast", "fast", PUBLISHED + TRAINED)):
-        if timed := parts(rows, part):
+    for protocol, rows in (("autoattack", PUBLISHED), ("fast", PUBLISHED + TRAINED)):
+        if (timed := parts(rows, "race")) and all(protocol in each for each in timed):
             ours, theirs = (sum(each[name]["seconds"] for each in timed) for name in (protocol, "reference"))
             totals[protocol] = {
                 "examples": sum(each["examples"] for each in timed),
@@ -152,7 +164,7 @@ def main() -> None:
     for name in ("wrn", "cnn", "digits"):
         parser.add_argument(f"--{name}", type=Path, help="a run directory; its row is skipped without one")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--parts", nargs="+", choices=PUBLISHED[-1].parts, default=PUBLISHED[-1].parts)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "evaluation.json")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -164,7 +176,9 @@ def main() -> None:
     for row in (ROWS[name] for name in options.rows):
         if row.model in CHECKPOINTS or getattr(options, row.model):
             bench = Bench(row, options)
-            parts = {part: getattr(bench, part)() for part in row.parts if part in options.parts}
+            wanted = [part for part in row.parts if part in options.parts]
+            parts = {"race": bench.race(raced)} if (raced := [part for part in wanted if part in SIDES]) else {}
+            parts |= {part: getattr(bench, part)() for part in wanted if part not in SIDES}
             results[row.name] = {"threat": str(row.threat)} | parts
     versions = {name: version(name) for name in ("torch", "pyautoattack")}
     hardware = describe_hardware(torch.device("cpu"))

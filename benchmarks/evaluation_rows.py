@@ -61,7 +61,7 @@ PUBLISHED = (
     Row("mnist_small", "linf", "0.1", 300, 150, (*EVERY_PART, "whole")),
 )
 SPARSE = Row("resnet2b", "l1", "4", 100, 60, EVERY_PART)
-WIDE = Row("wrn", "linf", "1/255", 28, 0, ("timed", "fast"))
+WIDE = Row("wrn", "linf", "1/255", 28, 0, ("timed", "fast", "float32"))
 TRAINED = (
     Row("cnn", "linf", "8/255", 120, 0, ("fast",)),
     Row("digits", "linf", "0.2", 100, 0, ("fast",)),

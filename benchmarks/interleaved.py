@@ -1,10 +1,12 @@
-"""Time training steps in turns, so that a drift in the machine's speed falls on all alike.
+"""Time contenders in turns, so that a drift in the machine's speed falls on all alike.
 
 Each contender has a process of its own, so that its peak memory is its own.
 """
 
 import multiprocessing
+import os
 import resource
+import signal
 import statistics
 import sys
 import time
@@ -51,6 +53,45 @@ def _start(contender: Contender) -> None:
 
 def _take(device: torch.device, count: int) -> float:
     return seconds_for(lambda: next(_steps), device, count)
+
+
+def share_the_clock(jobs: Mapping[str, tuple[Callable[[], object], float]]) -> dict[str, list[float]]:
+    """The CPU seconds of each job, which runs for so many seconds at a turn while the others are stopped.
+
+    For jobs that cannot be cut into steps. One that ends before the first job starts afresh, so that all span the
+    same time. A run that is then left unfinished does not count.
+    """
+    fork = multiprocessing.get_context("fork")
+    seconds: dict[str, list[float]] = {name: [] for name in jobs}
+    running: dict[str, Any] = {}
+
+    def timed(job: Callable[[], object], took: Any) -> None:
+        began = time.process_time()
+        job()
+        took.value = time.process_time() - began
+
+    try:
+        while not all(seconds.values()):
+            for name, (job, turn) in jobs.items():
+                if seconds[name] and seconds[next(iter(jobs))]:
+                    continue
+                if name not in running:
+                    took = fork.RawValue("d")
+                    running[name] = fork.Process(target=timed, args=(job, took)), took
+                    running[name][0].start()
+                process, took = running[name]
+                os.kill(process.pid, signal.SIGCONT)
+                process.join(turn)
+                if process.exitcode is None:
+                    os.kill(process.pid, signal.SIGSTOP)
+                elif running.pop(name)[0].exitcode:
+                    raise RuntimeError(f"{name} failed.")
+                else:
+                    seconds[name].append(took.value)
+    finally:
+        for process, _ in running.values():
+            process.kill()
+    return seconds
 
 
 def race(
