@@ -11,7 +11,7 @@ from ironmargin.attacks import convolutions, scores
 from ironmargin.attacks.convolutions import Convolution
 from ironmargin.attacks.frozen import fast_form
 from ironmargin.attacks.target import Target
-from ironmargin.attacks.tiling import TiledGradient, tile_for
+from ironmargin.attacks.tiling import TiledGradient
 from ironmargin.runtime.devices import has_bfloat16
 from ironmargin.runtime.guards import attacking
 from tests.attacks.helpers import operators_run
@@ -38,7 +38,7 @@ def test_the_tiled_gradient_is_right_for_any_geometry(channels):
         weight = torch.randn(3, channels, *kernel, dtype=torch.float64)
         output = torch.conv2d(x, weight, None, stride, padding)
         gradient = torch.randn_like(output)
-        ours = TiledGradient(weight, sides, stride, padding, tile_for(weight, stride))(gradient)
+        ours = TiledGradient(weight, sides, stride, padding)(gradient)
         torch.testing.assert_close(ours, torch.autograd.grad(output, x, gradient)[0])
 
 
@@ -81,7 +81,7 @@ class Net(nn.Module):
         scramble(self)
 
     def forward(self, x):
-        return self.head(self.ending(self.norm(self.conv(x))).flatten(1))
+        return self.head(self.ending(self.norm(self.conv(x))).flatten(1)) + 20 * x[:, :, 0, 0]
 
 
 ENDINGS = {
@@ -93,6 +93,7 @@ ENDINGS = {
     "another pooling": lambda maps: functional.max_pool2d(maps.relu(), 3, 2, 1),
     "read beside the ReLU": lambda maps: functional.max_pool2d(maps.relu() + maps, 2),
     "read beside the pooling": lambda maps: functional.max_pool2d(out := maps.relu(), 2) + out[:, :, :4, :4],
+    "no gradient through the ReLU": lambda maps: functional.max_pool2d(torch.no_grad()(torch.relu)(maps), 2),
     "sized": lambda maps: functional.max_pool2d(out := maps.relu(), 2) * maps.shape[2] * out.size(3) / 64,
 }
 
@@ -110,14 +111,36 @@ def test_the_fast_form_follows_whatever_comes_after_a_convolution(ending, survey
         torch.testing.assert_close(fast, output_and_gradient(model, X), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
-def test_the_fast_form_makes_no_pass_for_a_relu():
+def test_the_fast_form_pools_before_the_relu():
     model = Net()
-    model.ending = lambda maps: maps.relu()[:, :, :4, :4]
     with attacking(model):
         fast = fast_form(model)
         fast(X)
-        assert not {"aten::relu", "aten::relu_"} & set(operators_run(lambda: output_and_gradient(fast, X)))
+        names = operators_run(lambda: fast(X))
+    assert (names["aten::relu"], names["aten::relu_"]) == (0, 1)
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+@pytest.mark.parametrize("pool", [False, True])
+@pytest.mark.parametrize("narrow", [None, pytest.param(torch.bfloat16, marks=needs_bfloat16)])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_nan_reaches_the_output(channels, narrow, pool, gradient):
+    x = torch.full((2, channels, 8, 8), torch.nan, requires_grad=gradient)
+    assert Convolution(True, pool, narrow)(x, torch.randn(8, channels, 3, 3), None).isnan().all()
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize("surveyed_before", [False, True])
+@pytest.mark.parametrize("hooked", [1, 2])
+def test_a_hook_on_the_gradient_counts_in_a_batch_larger_than_the_surveys(hooked, surveyed_before, monkeypatch):
+    monkeypatch.setattr(convolutions, "MANY_PIXELS", 10 * 8 * 8)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 5))
+    if surveyed_before:
+        with attacking(model):
+            fast_form(model)(X)
+    model[hooked].register_backward_hook(lambda module, into, out: (into[0].clamp_min(0), *into[1:]))
+    with attacking(model):
+        torch.testing.assert_close(output_and_gradient(fast_form(model), X), output_and_gradient(model, X))
 
 
 @needs_bfloat16

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ironmargin.attacks.operators import channels_last, max_pool, suits_onednn
 from ironmargin.attacks.survey import Pair, pair
-from ironmargin.attacks.tiling import TiledGradient, tile_for
+from ironmargin.attacks.tiling import TiledGradient, tiling_pays
 from ironmargin.runtime.devices import has_bfloat16
 
 MANY_PIXELS = 16_000  # in a batch. With fewer, a gradient written in Python costs more than it saves.
@@ -25,6 +25,7 @@ class Convolution:
     relu: bool = False
     pool: bool = False
     narrow: torch.dtype | None = None
+    tiles_always: bool = False  # even a small batch, so that a check on one covers that path
     unpooled: Any = None  # the shape before the pooling, in the latest call
     packed: dict[Any, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
     gradients: dict[Any, TiledGradient] = field(default_factory=dict)
@@ -43,22 +44,22 @@ class Convolution:
         if is_plain and suits_onednn(x, weight):
             x, stride, padding = x.to(weight.dtype), pair(stride), pair(padding)
             if not x.requires_grad:
-                output = self.fused(x, weight, bias, stride, padding)
-                return self._finished(output) if self.pool else self.rounded(output)
-            if x.numel() >= MANY_PIXELS * x.shape[1] and (self.relu or tile_for(weight, stride)):
-                return _WithGradient.apply(x, weight, bias, stride, padding, self)
+                return self._finished(self.convolve(x, weight, bias, stride, padding))
+            if (self.tiles_always or x.numel() >= MANY_PIXELS * x.shape[1]) and tiling_pays(weight, stride):
+                return _WithTiledGradient.apply(x, weight, bias, stride, padding, self)
         return self._finished(torch.conv2d(channels_last(x), weight, bias, stride, padding, dilation, groups))
 
     def _finished(self, output: Tensor) -> Tensor:
         if self.pool:  # the two commute, and this order leaves the ReLU less to do
             self.unpooled, output = output.shape, max_pool(output, 2)
-        return self.rounded(output).relu_() if self.relu else output
+        return self.rectified(output) if self.relu else output
 
-    def rounded(self, output: Tensor) -> Tensor:
-        return output.to(self.narrow) if self.relu and self.narrow else output
+    def rectified(self, output: Tensor) -> Tensor:
+        """oneDNN could do this as it convolves, but its ReLU turns NaN into 0, and a NaN counts as a mistake."""
+        return output.to(self.narrow or output.dtype).relu_()
 
-    def fused(self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
-        """The convolution and its ReLU in one pass over the memory. Before pooling, the ReLU is left out."""
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
+        """The convolution alone, by oneDNN and with no gradient."""
         is_grey = x.shape[1] == 1 and x.dtype == torch.float32
         if is_split := is_grey and self.relu and self.narrow == torch.bfloat16 and has_bfloat16(x.device):
             x = _in_two_parts(x)  # the processor multiplies bfloat16 in pairs, so the second channel is free
@@ -67,35 +68,29 @@ class Convolution:
             weight = channels_last(weight.to(x.dtype).repeat(1, 2 if is_split else 1, 1, 1))
             weight = mkldnn._reorder_convolution_weight(weight, *geometry, x.shape)
             self.packed[key] = weight, None if bias is None else bias.to(x.dtype)
-        activation = "relu" if self.relu and not self.pool else "none"
-        return mkldnn._convolution_pointwise.default(channels_last(x), *self.packed[key], *geometry, activation, [], "")
+        return mkldnn._convolution_pointwise.default(channels_last(x), *self.packed[key], *geometry, "none", [], "")
 
     def input_gradient(
         self, gradient: Tensor, weight: Tensor, shape: torch.Size, stride: Pair, padding: Pair
     ) -> Tensor:
         """From the gradient at the convolution's own output, for an input of this shape."""
-        if tile := tile_for(weight, stride):
-            if (key := (shape[2:], stride, padding, gradient.dtype)) not in self.gradients:
-                self.gradients[key] = TiledGradient(weight.to(gradient.dtype), shape[2:], stride, padding, tile)
-            return self.gradients[key](gradient)
-        geometry, wanted = (stride, padding, (1, 1), False, (0, 0), 1), (True, False, False)
-        x = _unfilled(shape, gradient)
-        return torch.ops.aten.convolution_backward.default(gradient, x, weight, None, *geometry, wanted)[0]
+        if (key := (shape[2:], stride, padding, gradient.dtype)) not in self.gradients:
+            self.gradients[key] = TiledGradient(weight.to(gradient.dtype), shape[2:], stride, padding)
+        return self.gradients[key](gradient)
 
 
-class _WithGradient(torch.autograd.Function):
+class _WithTiledGradient(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, layer: Convolution
     ) -> Tensor:
-        output = layer.fused(x, weight, bias, stride, padding)
+        output = layer.convolve(x, weight, bias, stride, padding)
         ctx.layer, ctx.arguments = layer, (weight, x.shape, stride, padding)
         if layer.pool:
             ctx.unpooled = layer.unpooled = output.shape
             output, ctx.places = functional.max_pool2d(output, 2, return_indices=True)
-            output.relu_()
         if layer.relu:
-            output = layer.rounded(output)
+            output = layer.rectified(output)
             ctx.save_for_backward(output)
         return output
 
@@ -105,7 +100,7 @@ class _WithGradient(torch.autograd.Function):
         if ctx.layer.relu:
             gradient = aten.threshold_backward.default(gradient, *ctx.saved_tensors, 0)
         if ctx.layer.pool:
-            unpooled = _unfilled(ctx.unpooled, gradient)
+            unpooled = torch.empty(ctx.unpooled, dtype=gradient.dtype, device="cpu", memory_format=torch.channels_last)
             gradient = aten.max_pool2d_with_indices_backward.default(gradient, unpooled, 2, 2, 0, 1, False, ctx.places)
         return ctx.layer.input_gradient(gradient, *ctx.arguments), None, None, None, None, None
 
@@ -115,8 +110,3 @@ def _in_two_parts(x: Tensor) -> Tensor:
     high = x.view(torch.int32) & ~0xFFFF
     low = (x - high.view(torch.float32)).view(torch.int32).bitwise_right_shift_(16).bitwise_and_(0xFFFF)
     return low.bitwise_or_(high).reshape(len(x), *x.shape[2:], 1).view(torch.bfloat16).permute(0, 3, 1, 2)
-
-
-def _unfilled(shape: torch.Size, like: Tensor) -> Tensor:
-    """For an operator that reads only its argument's shape and layout."""
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)

@@ -83,6 +83,7 @@ class FastForm:
                     survey = watch(model, x.clone(), few)
                 if survey.outputs or survey.norms:
                     layers = QuickLayers(survey)
+                    layers.is_checked = True
                     logits, gradient = _answers(lambda x: model(x, *few), x)
                     quick, quick_gradient = _answers(lambda x: _run_checked(model, layers, x, *few), x)
                     # An accelerator may convolve in TF32, and rounding can flip a ReLU, which moves the gradient.
@@ -105,7 +106,8 @@ class FastForm:
         # Each attack works on fresh copies of all buffers but BatchNorm's.
         tables = [each._parameters for each in modules] + [m._buffers for m in modules if isinstance(m, _BatchNorm)]
         tensors = [tensor for table in tables for tensor in table.values() if tensor is not None]
-        states = [(id(each), each.training, len(each._forward_hooks), len(each._forward_pre_hooks)) for each in modules]
+        hooks = ((each._forward_hooks, each._forward_pre_hooks, each._backward_hooks) for each in modules)
+        states = [(id(each), each.training, *map(len, its)) for each, its in zip(modules, hooks, strict=True)]
         key = (getattr(self._model, "__name__", ""), x.shape[1:], x.dtype, x.device, [*map(id, tensors)], states)
         if owner in _surveys and _surveys[owner][0] == key:
             return _surveys[owner][1]

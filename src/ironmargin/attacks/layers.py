@@ -33,6 +33,7 @@ class _Unread(Tensor):
     """Stands for an output that folding never computes. It has no values, so only its one reader can take it."""
 
     reader: str | None = None
+    grad_mode: bool  # which the reader must share
     result: Tensor  # what that reader should give
 
     @classmethod
@@ -93,6 +94,7 @@ class QuickLayers(Flattening):
     def __init__(self, survey: Survey, *, narrow: torch.dtype | None = None, exact_ends: bool = False) -> None:
         super().__init__()
         self.channels_last, self.exact_ends = survey.channels_last, exact_ends
+        self.is_checked = False  # whether its passes are a check, on a few examples, of what large batches will run
         self.compiles = False  # whether torch.compile is ours. A model's own is left alone.
         self.affines = _affines(survey.norms)  # keyed by id, since torch.compile cannot look up a tensor
         self.layers: dict[int, tuple[Layer, Any, Any]] = {}  # with its weight and bias, wide and narrow
@@ -140,8 +142,10 @@ class QuickLayers(Flattening):
                 with torch.autocast(kind, enabled=False):
                     return self._layer(func, x.to(weight.dtype), weight, bias, rest, options, narrow)
             return self._layer(func, x, weight, bias, rest, options)
-        if args and isinstance(args[0], _Unread) and args[0].reader and args[0].reader == reader_of(func, args, kwargs):
-            return args[0].result
+        if args and isinstance(unread := args[0], _Unread) and unread.reader:
+            if (unread.reader, unread.grad_mode) != (reader_of(func, args, kwargs), torch.is_grad_enabled()):
+                raise RuntimeError(UNFORESEEN)
+            return unread.result
         if func is functional.max_pool2d and not torch.compiler.is_compiling():
             return operators.max_pool(*args, **kwargs)
         if func is functional.batch_norm:
@@ -174,7 +178,7 @@ class QuickLayers(Flattening):
         prepared = narrowed if torch.is_autocast_enabled(x.device.type) else wide
         if is_channels_last and x.is_cpu and not torch.compiler.is_compiling():
             if (convolution := self.convolutions.get(key := (id(weight), narrow))) is None:
-                convolution = self.convolutions[key] = Convolution(layer.relu, layer.pool, narrow)
+                convolution = self.convolutions[key] = Convolution(layer.relu, layer.pool, narrow, self.is_checked)
             output = convolution(x, *prepared, *rest, **options)
             output = self._stand_in(output, "pool", convolution.unpooled) if layer.pool else output
             output = self._stand_in(output, "relu") if layer.relu else output
@@ -191,7 +195,7 @@ class QuickLayers(Flattening):
         stand_in = Tensor._make_wrapper_subclass(
             _Unread, shape or result.shape, dtype=result.dtype, device=result.device
         )
-        stand_in.reader, stand_in.result = reader, result
+        stand_in.reader, stand_in.grad_mode, stand_in.result = reader, torch.is_grad_enabled(), result
         self.unread.append(weakref.ref(stand_in))
         return stand_in
 

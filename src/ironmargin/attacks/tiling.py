@@ -17,12 +17,14 @@ from ironmargin.attacks.survey import THIN, Pair
 LANES = 16
 
 
-def tile_for(weight: Tensor, stride: Pair) -> Pair | None:
-    """A tile of whole strides, or None where oneDNN's own gradient is as quick."""
-    channels = weight.shape[1]
-    if channels > THIN:
-        return stride if channels <= LANES and stride == (2, 2) else None
-    least = (4, 4) if channels == 1 else (2, 4)
+def tiling_pays(weight: Tensor, stride: Pair) -> bool:
+    """Whether it is quicker than oneDNN's own gradient."""
+    return weight.shape[1] <= THIN or (weight.shape[1] <= LANES and stride == (2, 2))
+
+
+def _tile(channels: int, stride: Pair) -> Pair:
+    """Whole strides, and about enough of them to fill a vector or two."""
+    least = (4, 4) if channels == 1 else (2, 4) if channels <= THIN else (1, 1)
     return stride[0] * max(least[0] // stride[0], 1), stride[1] * max(least[1] // stride[1], 1)
 
 
@@ -48,9 +50,9 @@ def _axis(size: int, kernel: int, stride: int, padding: int, tile: int) -> _Axis
 class TiledGradient:
     """Maps the gradient at a convolution's output to that at its input, which has the height and width `sides`."""
 
-    def __init__(self, weight: Tensor, sides: Sequence[int], stride: Pair, padding: Pair, tile: Pair) -> None:
-        self.sides, self.tile, self.channels = sides, tile, weight.shape[1]
-        self.down, self.across = map(_axis, sides, weight.shape[2:], stride, padding, tile)
+    def __init__(self, weight: Tensor, sides: Sequence[int], stride: Pair, padding: Pair) -> None:
+        self.sides, self.tile, self.channels = sides, _tile(weight.shape[1], stride), weight.shape[1]
+        self.down, self.across = map(_axis, sides, weight.shape[2:], stride, padding, self.tile)
         kernel = functional.pad(weight, (0, 1, 0, 1))[:, :, self.down.taps[:, None, :, None], self.across.taps[:, None]]
         kernel = kernel.permute(2, 3, 1, 0, 4, 5).flatten(0, 2)
         # Zeros that fill the last vector cost less than leaving part of it out.
