@@ -116,4 +116,6 @@ def test_public_checkpoints_raise_no_warning(assets, name):
 def test_a_model_trained_for_linf_is_broken_under_l1(assets):
     model, split = public(assets, "mnist_small")
     result = im.evaluate(model, split.subset(slice(50)), im.L1(5))
-    assert result.robust.sum() <= 9 and "--protocol autoattack" in result.next_step  # autoattack leaves nine
+    assert result.robust.sum() <= 9  # autoattack leaves nine
+    assert any("Following the gradient missed" in warning for warning in result.warnings)
+    assert "--protocol autoattack" in result.next_step if result.robust.any() else result.next_step is None
