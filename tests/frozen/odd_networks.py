@@ -108,6 +108,7 @@ STEPS = {
     ),
     "shared layers": lambda block, h: block.norm(block.conv(h.tanh())) + h,
     "in place": lambda block, h: functional.relu(h, inplace=True) * 1,
+    "write after a GELU": lambda block, h: STEPS["write through flatten"](block, functional.gelu(h)),
     "squeezed and excited": lambda block, h: h * h.mean((2, 3), keepdim=True).sigmoid(),
 }
 

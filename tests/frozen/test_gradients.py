@@ -148,3 +148,14 @@ def test_built_in_networks_need_no_watching_until_they_are_given_other_code():
         assert takes_either_layout(im.Normalized(model, 0.5, 0.25))
         model.forward = lambda x: x
         assert not takes_either_layout(model)
+
+
+def test_a_librarys_network_with_gelu_in_the_trainer(tmp_path):
+    def run(out):
+        torch.manual_seed(0)
+        layers = nn.Conv2d(3, 4, 3), nn.GELU(), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(64, CLASSES)
+        return trained(nn.Sequential(*layers), "pgd-at", out)
+
+    with plainly():
+        expected = run(tmp_path / "plain")
+    torch.testing.assert_close(run(tmp_path / "fast"), expected, atol=1e-4, rtol=1e-3)

@@ -59,3 +59,12 @@ def test_the_fast_form_uses_them():
         names = operators_run(lambda: fast(x))
     assert "aten::max_pool2d_with_indices" not in names
     assert ("mkldnn::_linear_pointwise" in names) == torch.backends.mkldnn.is_available()
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_gelu_has_torchs_values_gradient_and_layout(approximate, layout):
+    x = torch.randn(3, 4, 5, 6).contiguous(memory_format=layout).requires_grad_()
+    ours, theirs = (gelu(x, approximate=approximate) for gelu in (operators.gelu, functional.gelu))
+    torch.testing.assert_close(ours, theirs, check_stride=True)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in (ours, theirs)))

@@ -37,7 +37,7 @@ RESHAPERS, LAYOUT_READERS = (
 )
 LAYOUT_READERS.add(Tensor.data.__get__)  # type: ignore[attr-defined]
 REWRITTEN = {*LINEAR_MAPS, *FLATTENERS, *RELUS, functional.batch_norm, functional.max_pool2d}
-WATCHED = REWRITTEN | RESHAPERS | LAYOUT_READERS
+WATCHED = REWRITTEN | RESHAPERS | LAYOUT_READERS | {functional.gelu}
 LARGE_HEAD = 100_000  # weights
 UNFORESEEN = "The model did not run as it did when it was surveyed."
 
@@ -81,7 +81,7 @@ def _convolve(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
 
 
 class Flattening(TorchFunctionMode):
-    """Lets a model that was written for channels-first feature maps flatten channels-last ones."""
+    """Lets a model that was written for channels-first feature maps flatten channels-last ones, and speeds their GELU."""
 
     has_copied = False  # whether a .view would have failed
 
@@ -90,6 +90,8 @@ class Flattening(TorchFunctionMode):
         # Not a leaf: a weight would keep its hook after the pass.
         if is_eager and x is not None and x.grad_fn is not None and x.ndim == 4 and x.stride(1) == 1:
             x.register_hook(operators.channels_last)  # a gradient in the other layout slows every layer it meets
+        if func is functional.gelu and is_eager and len(args) == 1 and "out" not in (kwargs or {}):
+            return operators.gelu(*args, **(kwargs or {}))
         if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
             output = Tensor.reshape(*args)
             if is_eager and not args[0].is_contiguous():

@@ -92,7 +92,7 @@ def training_form(model: Model) -> Callable[..., Any]:
 
     def forward(x: Tensor, *extras: Any) -> Any:
         is_ready = x.ndim != 4 or x.is_contiguous(memory_format=torch.channels_last)  # as any grey image is
-        if is_safe and pays and not is_ready:
+        if is_safe and pays and x.ndim == 4 and (not is_ready or (survey.has_gelu and x.is_cpu)):
             with Flattening():
                 return model(x.contiguous(memory_format=torch.channels_last), *extras)
         if is_safe or x.ndim != 4 or survey.views_maps or (is_ready and network is None) or _may_run_unseen(owner):

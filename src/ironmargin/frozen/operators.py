@@ -72,6 +72,13 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """torch gives only a contiguous tensor to oneDNN, whose GELU takes about half as long as its own."""
+    if x.is_cpu and x.ndim == 4 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last):
+        return functional.gelu(x.permute(0, 2, 3, 1), approximate=approximate).permute(0, 3, 1, 2)
+    return functional.gelu(x, approximate=approximate)
+
+
 def max_pool(input: Tensor, *arguments: Any, **options: Any) -> Tensor:
     """torch also finds where each maximum is, which takes half of its time and serves only the gradient."""
     is_channels_last = input.ndim == 4 and input.stride(1) == 1

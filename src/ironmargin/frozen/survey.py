@@ -55,6 +55,7 @@ class Survey:
     norms: list[Norm] = field(default_factory=list)  # in eval mode
     channels_last: bool = False  # whether the layout of its feature maps is ours to choose
     views_maps: bool = False  # with a .view that fails on channels-last ones
+    has_gelu: bool = False  # of feature maps
     has_own_backward: bool = False  # in an autograd.Function
     outputs: int = 0  # of all layers
     products: int = 0  # multiply-adds, outside the first and last layers
@@ -115,6 +116,8 @@ class _Watcher(TorchFunctionMode):
         elif func is functional.batch_norm:
             self.norms.append((args[0], Norm(*args[1:], **kwargs)))
             self.results["norm", args[0]] = result
+        elif func is functional.gelu:
+            self.survey.has_gelu |= result.ndim == 4
         elif reader := reader_of(func, args, kwargs):
             self.results[reader, given[0]] = result
         return result
