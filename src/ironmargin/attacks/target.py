@@ -22,7 +22,7 @@ SOME_PRODUCTS, PRODUCTS_A_FEATURE = 300_000, 400
 PRODUCTS_A_CALL = 30_000_000  # which take about as long as the fixed costs of a pass
 BFLOAT16_ERROR = 0.02  # the most error allowed in a logit, relative to the logits' spread
 LARGEST_GRADIENT = 1e12
-STEPS_BETWEEN_WAITS = 16  # of a search on an accelerator, which holds that many points of each run
+STEPS_BETWEEN_WAITS = 25  # of a search on an accelerator, which holds that many points of each run
 
 Extras = Sequence[Tensor]
 
