@@ -4,7 +4,8 @@ import sys
 import pytest
 
 import ironmargin as im
-from ironmargin.config.settings import parse_assignments, parse_config, read_config
+from ironmargin.config.settings import OBJECTIVE_NAMES, parse_assignments, parse_config, read_config
+from ironmargin.objectives import OBJECTIVES
 from tests.training.helpers import quick
 
 CLEAN = "data: digits\nthreat:\n  eps: 8/255\ntraining:\n  lr: 1e-3\n  augment: [crop]\n"
@@ -106,13 +107,17 @@ import sys
 from ironmargin.cli.app import main
 mistakes = '''train --data nope.csv; train --data digits --epochs 0; train --data digits --eps big; preview --data nope
 train --data digits --weights nope.pt; compare --data nope.csv; evaluate nope; evaluate . --protocol nope
-certify nope.onnx
+certify nope.onnx; report nope; train --data digits --objective nope; train --data .
 audit . --data nope; profile nope; evaluate . --limit 0; predict . nope.png; export nope; verify a.onnx a.vnnlib'''
 for command in mistakes.replace("\\n", ";").split(";"):
     assert main(command.split()) == 2 and "torch" not in sys.modules, command
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path)
-    assert (done.returncode, done.stderr.count("Error: ")) == (0, 15), done.stderr
+    assert (done.returncode, done.stderr.count("Error: ")) == (0, 18), done.stderr
+
+
+def test_the_names_that_are_checked_early_are_the_objectives():
+    assert tuple(OBJECTIVES) == OBJECTIVE_NAMES
 
 
 def test_a_mistyped_key_is_refused_before_torch_loads():

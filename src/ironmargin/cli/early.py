@@ -7,9 +7,10 @@ from typing import Any
 
 from pydantic import create_model
 
-from ironmargin.config.settings import Config, nested
+from ironmargin.config.settings import OBJECTIVE_NAMES, Config, is_own, nested
+from ironmargin.config.threat import NoRadiusError
 from ironmargin.data import locating
-from ironmargin.errors import InputError
+from ironmargin.errors import InputError, check_choice
 from ironmargin.models import config
 from ironmargin.settings import Settings, flattened, validated
 
@@ -41,5 +42,15 @@ def check_files(*paths: Path | None) -> None:
 
 
 def check_sections(settings: Mapping[str, Any]) -> None:
-    """All but the objective's, whose options only its class knows."""
+    """Of the objective only the name, since its class alone knows its options."""
+    name = flattened(nested(settings)).get("objective.name")
+    if isinstance(name, str) and not is_own(name):
+        check_choice("objective", name, OBJECTIVE_NAMES)
     validated(_Sections, {key: value for key, value in nested(settings).items() if key in _Sections.model_fields})
+
+
+def check_radius(settings: Mapping[str, Any]) -> None:
+    """For a new run, whose threat can come only from these settings or from a named data set."""
+    source = flattened(settings).get("data.source")
+    if source and "threat" not in settings and str(source).lower() not in locating.NAMED:
+        raise NoRadiusError.of(Path(source).name)

@@ -17,6 +17,8 @@ Out = Annotated[Path | None, Option(metavar="FILE.html", help="The page to write
 
 def report(path: Source, out: Out = None) -> None:
     """Write a page that shows a run, an evaluation, an audit or a comparison."""
+    if not path.exists():  # which need not wait for torch
+        raise _nothing_to_report(path, "does not exist")
     print(f"The report is {printable(_write(path, out and _page_named(out)))}")
 
 
@@ -73,8 +75,11 @@ def _record_in(path: Path, names: list[str]) -> Path:
     for file in (*(path / name for name in names), path):
         if file.suffix.lower() == ".json" and file.is_file():
             return file
-    problem = "holds nothing to report" if path.exists() else "does not exist"
-    raise InputError(
+    raise _nothing_to_report(path, "holds nothing to report")
+
+
+def _nothing_to_report(path: Path, problem: str) -> InputError:
+    return InputError(
         f"{path} {problem}. Give a folder that train, evaluate, audit or compare wrote. "
         "For a checkpoint, run `ironmargin evaluate` with --out first."
     )

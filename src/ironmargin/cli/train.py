@@ -128,8 +128,10 @@ def train(
     if no_timing and not dry_run:
         raise InputError("--no-timing belongs to a dry run. Add --dry-run, or leave it out to train.")
     if not resume:
+        from ironmargin.cli.early import check_radius
         from ironmargin.config.settings import parse_config
 
+        check_radius(settings)
         parse_config(settings)  # a mistake need not wait for the rest of the package to load
     if dry_run:
         from ironmargin.preparing.dry_run import dry_run as estimate

@@ -26,6 +26,12 @@ from ironmargin.training.config import TrainingConfig
 
 DEFAULT_OBJECTIVE = {"name": "pgd-at", "label_smoothing": 0.2}  # docs/results.md has the evidence
 
+# The keys of `objectives.OBJECTIVES`, which loads torch.
+OBJECTIVE_NAMES = (
+    *("adv-comp-sum", "psal", "trades", "pgd-at", "sup-comp-sum", "sup-margin"),
+    *("mart", "score", "certified", "gaussian-noise", "standard"),
+)
+
 ConfigSource = str | PathLike[str] | Mapping[str, Any] | None
 
 PATH_KEYS = ("data.source", "model.weights", "training.extra_data", "training.teacher")

@@ -29,6 +29,21 @@ class Typed(tuple[str, ...]):
 class NoRadiusError(InputError):
     """A command needs a radius, and neither the user nor the data gave one."""
 
+    @classmethod
+    def of(cls, data: str, norm: str = "linf", kind: str | None = None) -> Self:
+        """`kind` is the data's, or "scaled" with --scale. Before the data is read, it is None."""
+        hints = {
+            "image": "such as 8/255 for natural images under ℓ∞",
+            "table": "such as 0.1, in standard deviations of each column",
+            "scaled": "in the units of --scale",
+            None: "such as 8/255 for images, or 0.1 standard deviations for a table",
+        }
+        return cls(
+            f"{data} has no usual {norm} radius. Give one with --eps, {hints.get(kind, 'in the units of the inputs')}. "
+            "If you have a model, `ironmargin profile MODEL` suggests one, and without a model `ironmargin preview` "
+            "shows several."
+        )
+
 
 class ThreatConfig(Settings):
     """What the attacker may change. The data supplies what is left out: its usual radius, its bounds and its scale.
@@ -211,16 +226,7 @@ class ThreatConfig(Settings):
         if eps is None and data.schema and (self.categories or any(rule.budget for rule in self.columns.values())):
             return threat  # what has no budget of its own stays as it is
         if eps is None:
-            example = {
-                "image": "8/255 for natural images under ℓ∞",
-                "table": "0.1, in standard deviations of each column",
-            }
-            hint = f", such as {example[data.kind]}" if data.kind in example else ", in the units of the inputs"
-            hint = ", in the units of --scale" if self.scale else hint
-            raise NoRadiusError(
-                f"{data.name} has no usual {threat.name} radius. Give one with --eps{hint}. If you have a model, "
-                "`ironmargin profile MODEL` suggests one, and without a model `ironmargin preview` shows several."
-            )
+            raise NoRadiusError.of(data.name, threat.name, "scaled" if self.scale else data.kind)
         return threat.with_eps(eps)
 
     def resolved(self, threat: "Threat") -> Self:
