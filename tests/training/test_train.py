@@ -240,3 +240,12 @@ def test_every_public_name_exists():
 def test_training_on_cuda(tmp_path):
     run = quick(tmp_path, {"model": "cnn", "device": "cuda", "training.epochs": 5, "evaluation.split": "test"})
     assert run.evaluation.robust_accuracy > 0.6
+
+
+def test_twelve_bit_scans_are_refused_until_they_are_stretched(tmp_path, cli):
+    scans, y = np.random.default_rng(0).integers(4096, size=(20, 8, 8), dtype=np.uint16), np.arange(20) % 2
+    command = "train", "--data", tmp_path / "scans.npz", "--eps", "4/255", "--dry-run", "--no-timing"
+    np.savez(tmp_path / "scans.npz", x=scans, y=y)
+    assert "nearly black" in cli(*command).err
+    np.savez(tmp_path / "scans.npz", x=16 * scans, y=y)
+    assert cli(*command).code == 0

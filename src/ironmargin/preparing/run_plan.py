@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from ironmargin import __version__
@@ -44,6 +45,8 @@ from ironmargin.training.batches import Batches
 from ironmargin.training.placement import placed
 from ironmargin.training.schedule import Schedule
 from ironmargin.training.step import Stepper
+
+_TWELVE_BITS = 16  # their white, once 16 bits are read as 8
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,8 @@ def make_plan(
     data = load_data(config.data, given=given, preprocessing=recorded)
     if config.model.spec == "provable" and not names_a_model and is_signal(data.input_shape):
         config = config.model_copy(update={"model": config.model.model_copy(update={"spec": "cnn1d"})})
+    if data.kind == "image" and not trained:
+        _refuse_dark_images(data)
     if data.schema and not trained:
         data = encoded_as_before(data, config, given)
         for source in (config.model.weights, config.training.teacher):
@@ -195,6 +200,15 @@ def make_plan(
     config, own = config.model_copy(update=resolved), own_record(objective, name, n_classes)
     notes = (*built.notes, *(f"Warning: {message}" for _, message in threat.diagnose()))
     return RunPlan(config, data, train, held_out, extra, threat, objective, built.model, notes, own, built.has_new_head)
+
+
+def _refuse_dark_images(data: Data) -> None:
+    """A usual radius would cover most of their range, and few grey levels are left of them."""
+    if all(chunk.dtype == torch.uint8 and chunk.max() <= _TWELVE_BITS for chunk in data.train.chunks()):
+        raise InputError(
+            f"The images of {data.name} are nearly black: no pixel is above {_TWELVE_BITS} of 255. That happens to "
+            "12-bit scans in 16-bit files. Stretch them over the whole range of their type, as by multiplying by 16."
+        )
 
 
 def _with_defaults(section: dict[str, Any], objective: Objective) -> dict[str, Any]:
