@@ -81,7 +81,7 @@ def _convolve(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
 
 
 class Flattening(TorchFunctionMode):
-    """Lets a model that was written for channels-first feature maps flatten channels-last ones, and speeds their GELU."""
+    """Lets a model that was written for channels-first maps flatten channels-last ones, and speeds their GELU."""
 
     has_copied = False  # whether a .view would have failed
 
