@@ -23,7 +23,7 @@ Objective = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="pgd-at, trades, adv-comp-sum or another name; or file.py:Class. Default: pgd-at with label smoothing.",
+        help="pgd-at, trades, adv-comp-sum or another name; or file.py:Class. The default suits the data.",
     ),
 ]
 Callback = Annotated[

@@ -128,7 +128,7 @@ def resolve(study: Study, entry: StudyEntry, point: Point, evaluations: list[Eva
 
 def _is_imbalanced(plan: RunPlan) -> bool:
     """Whether this run evens out the classes, or would if it were left to the trainer."""
-    unasked = training_defaults(TrainingConfig(), plan.config.model, plan.data, plan.train.labels)
+    unasked = training_defaults(TrainingConfig(), plan.config.model, plan.model, plan.data, plan.train.labels)
     balances = {unasked.balance, plan.config.training.balance}
     return balances != {"none"} or str(plan.config.validation.select).startswith("balanced")
 

@@ -24,7 +24,9 @@ from ironmargin.settings import Settings, flattened, parse_number, plain, valida
 from ironmargin.storage.yaml_files import parse_yaml, read_yaml
 from ironmargin.training.config import TrainingConfig
 
-DEFAULT_OBJECTIVE = {"name": "pgd-at", "label_smoothing": 0.2}  # docs/results.md has the evidence
+# docs/results.md has the evidence for both.
+DEFAULT_OBJECTIVE = {"name": "pgd-at", "label_smoothing": 0.2}
+SMALL_SET_OBJECTIVE = {"name": "sup-comp-sum", "tau": 1.5}
 
 # The keys of `objectives.OBJECTIVES`, which loads torch.
 OBJECTIVE_NAMES = (
@@ -38,6 +40,10 @@ PATH_KEYS = ("data.source", "model.weights", "training.extra_data", "training.te
 
 # `data: digits` stands for `data: {source: digits}`.
 _MAIN_KEYS = {"data": "source", "model": "spec", "objective": "name", "threat": "spec"}
+
+
+class Unchosen(str):
+    """The name of the default objective where no setting has asked for it, so that the data may choose another."""
 
 
 def is_own(objective: object) -> bool:
@@ -129,7 +135,8 @@ def _with_default_objective(options: Mapping[str, Any]) -> dict[str, Any]:
                 f"{key} is an option of {', '.join(having)}, and not of the default, {DEFAULT_OBJECTIVE['name']}. Name "
                 f"the objective too, as with --objective {having[0]}."
             )
-    return DEFAULT_OBJECTIVE | given
+    is_open = "label_smoothing" not in given
+    return DEFAULT_OBJECTIVE | given | ({"name": Unchosen(DEFAULT_OBJECTIVE["name"])} if is_open else {})
 
 
 def read_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -162,9 +162,14 @@ def make_plan(
         for chunk in data.train.chunks():
             threat.check(as_inputs(chunk))
 
-    n_classes = len(data.class_names)
+    n_classes, reason = len(data.class_names), None
+    if not resuming:
+        config, reason = defaults.small_set_defaults(config, data, train.labels, threat)
+        if config.objective["name"] != name:
+            name = config.objective["name"]
+            objective = kind = objective_class(name)
     is_settled = trained or isinstance(objective, Objective) or has_own_constructor(kind)
-    section = config.objective if is_settled else defaults.attack_defaults(config.objective, kind, len(train), threat)
+    section = config.objective if is_settled else defaults.attack_defaults(config, kind, data, len(train), threat)
     objective = build_objective(section, threat, objective)
     options = section if has_own_constructor(kind) else _with_defaults(section, objective)
     if config.training.teacher is not None:
@@ -179,7 +184,7 @@ def make_plan(
         raise InputError(f"{objective} is for two classes, and the data has {n_classes}. Choose another form.")
 
     built = _built(config, data, len(train), module, trained)
-    training = defaults.training_defaults(config.training, built.config, data, train.labels)
+    training = defaults.training_defaults(config.training, built.config, built.model, data, train.labels)
     if training.backbone_lr_scale < 1 and not (starts_trained(built.config) or built.config.needs_users_code):
         warnings.warn(
             f"The backbone has a lower rate, as for fine-tuning, but {built.config.spec} starts from random weights. "
@@ -198,7 +203,7 @@ def make_plan(
         ),
     }
     config, own = config.model_copy(update=resolved), own_record(objective, name, n_classes)
-    notes = (*built.notes, *(f"Warning: {message}" for _, message in threat.diagnose()))
+    notes = (*built.notes, *filter(None, [reason]), *(f"Warning: {message}" for _, message in threat.diagnose()))
     return RunPlan(config, data, train, held_out, extra, threat, objective, built.model, notes, own, built.has_new_head)
 
 

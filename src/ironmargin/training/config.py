@@ -34,7 +34,8 @@ class TrainingConfig(Settings):
         balance: How imbalanced classes are evened out: by sampling, or by weights in the loss.
         extra_data: An `.npz` file of further training examples, with the arrays `image` and `label`.
         extra_share: The share of each batch that comes from `extra_data`.
-        radius_ramp: The share of the run over which the radius grows from 0.
+        radius_delay: The share of the run that passes before the attack starts.
+        radius_ramp: The share of the run over which the radius then grows from 0.
         overfitting_guard: Whether to add attack steps when catastrophic overfitting appears.
         awp: The size γ of adversarial weight perturbation, such as 0.005. 0 turns it off.
         awp_start: The share of the run before weight perturbation starts.
@@ -72,6 +73,7 @@ class TrainingConfig(Settings):
     extra_data: str | None = None
     extra_share: Number = Field(default=0.7, gt=0, lt=1)
 
+    radius_delay: Number = Field(default=0.0, ge=0, lt=1)
     radius_ramp: Number = Field(default=0.2, ge=0, le=1)
     overfitting_guard: bool = True
     awp: Number = Field(default=0.0, ge=0)

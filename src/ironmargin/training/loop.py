@@ -149,7 +149,7 @@ class Loop:
         self._save()
         if due:
             self._say(epochs.describe_epoch(epoch, self._epochs))
-        if epoch["next_attack_steps"] != epoch["attack_steps"]:
+        if epoch["next_attack_steps"] > epoch["attack_steps"] > 0:
             self._warn(epochs.describe_overfitting(epoch, self._epochs))
         for callback in self.callbacks:
             if takes_model(callback):

@@ -31,18 +31,25 @@ class Schedule:
     def is_past(self, share: float, step: int) -> bool:
         return step >= share * self.total_steps
 
+    @property
+    def _ramp_end(self) -> float:
+        return min(1, self.config.radius_delay + self.config.radius_ramp)
+
     def objective_at(self, step: int, history: Sequence[Mapping[str, Any]]) -> Objective:
         objective = self.objective
         if history and (steps := history[-1]["next_attack_steps"]) != objective.attack_steps:
             objective = changed(objective, attack_steps=steps, attack_step_size=None)
-        if not self.is_past(self.config.radius_ramp, step + 1):
-            share = (step + 1) / (self.config.radius_ramp * self.total_steps)
+        delay = self.config.radius_delay
+        if not self.is_past(delay, step):
+            return changed(objective, threat=objective.threat.with_eps(0), attack_steps=0, attack_step_size=None)
+        if not self.is_past(self._ramp_end, step + 1):
+            share = (step + 1 - delay * self.total_steps) / ((self._ramp_end - delay) * self.total_steps)
             objective = changed(objective, threat=objective.threat.with_eps(share * objective.threat.eps))
         return objective
 
     def next_attack_steps(self, history: Sequence[Mapping[str, Any]]) -> int:
         """More steps after an epoch that shows catastrophic overfitting; otherwise the same."""
-        steps = history[-1]["attack_steps"]
+        steps = history[-1]["attack_steps"] or self.objective.attack_steps  # none while the radius is delayed
         if not self.config.overfitting_guard or not self.objective.is_adversarial or steps >= ENOUGH_ATTACK_STEPS:
             return steps
         comparable = [
@@ -50,7 +57,7 @@ class Schedule:
             for epoch in history
             if "validation_robust_accuracy" in epoch
             and epoch["attack_steps"] == steps
-            and self.is_past(self.config.radius_ramp, epoch["step"])
+            and self.is_past(self._ramp_end, epoch["step"])
         ]
         if comparable and comparable[-1] is history[-1] and _is_overfitting(comparable):
             return min(ENOUGH_ATTACK_STEPS, 2 * steps + 1)
