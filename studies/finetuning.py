@@ -1,15 +1,32 @@
-"""Which rate and radius ramp suit fine-tuning on a few photographs? The first trial is the `finetune` recipe."""
+"""Which rate and radius ramp suit fine-tuning on a few photographs?"""
 
 from ledger import Cell, parser
 from small_sets import TASKS
 from wrong_labels import finals
 
 MODELS = {"resnet": "timm:resnet18.a1_in1k", "transformer": "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"}
+
+
+def rates(head, backbone):
+    return {"training.lr": head, "training.backbone_lr_scale": backbone / head}
+
+
+def late(delay, ramp, epochs):
+    """The epochs without an attack are cheap, and pay for more."""
+    return {"training.radius_delay": delay, "training.radius_ramp": ramp, "training.epochs": epochs}
+
+
+ONE_STEP = {"objective.attack_steps": 1, "training.epochs": 13, "training.augment": ["shift", "flip"]}
 CHANGES = {
-    "recipe": {},
-    **{f"rate-{rate}": {"training.lr": rate} for rate in (0.0003, 0.003, 0.01)},
-    **{f"slow-ramp-{rate}": {"training.lr": rate, "training.radius_ramp": 0.75} for rate in (0.001, 0.01)},
-    "scratch": {"model.pretrained": False, "training.lr": 0.002, "training.backbone_lr_scale": 1},
+    "fixed-rate": {},
+    **{f"backbone-{rate}": rates(0.005, rate) for rate in (0.0003, 0.001, 0.005)},
+    **{f"late-{rate}": rates(0.005, rate) | late(0.25, 0.5, 12) for rate in (0.0003, 0.005)},
+    "less-late-0.0006": rates(0.005, 0.0006) | late(0.2, 0.3, 12),
+    "cutmix": rates(0.005, 0.0006) | late(0.2, 0.3, 12) | {"training.cutmix": 0.5},
+    "muon": rates(0.05, 0.01) | late(0.25, 0.5, 10) | {"training.optimizer": "muon"},
+    "one-step-shift": rates(0.005, 0.0003) | ONE_STEP,
+    "recipe": {"training.lr": None} | late(0.2, 0.3, 11),
+    "scratch": {"model.pretrained": False} | rates(0.002, 0.002),
 }
 
 
@@ -23,7 +40,7 @@ if __name__ == "__main__":
     options.add_argument("task", choices=TASKS)
     options.add_argument("model", choices=MODELS)
     options.add_argument("--trials", nargs="+", choices=CHANGES, default=list(CHANGES))
-    options.add_argument("--test", action="store_true", help="train three seeds, and score the test images too")
+    options.add_argument("--test", action="store_true", help="score the test images too")
     given = options.parse_args()
     cell = Cell(given.task, "clean", given.records, given.work, given.source or given.task.removeprefix("finetune-"))
     for trial in map(trials(given.model).get, given.trials):

@@ -83,7 +83,8 @@ class Cell:
         name = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:10]
         folder = self.work / f"{self.data}-{self.labels}" / name
         earlier = earlier if folder.exists() else None  # a model that is trained again is scored again
-        config = settings | {"evaluation.split": "none", "validation.examples": len(data["validation"][1])}
+        config = {"evaluation.split": "none", "validation.examples": len(data["validation"][1])} | settings
+        is_costly = ALL[self.data].is_costly
         own = config.pop("objective.name") if ".py:" in config["objective.name"] else None
         objective = own and str(Path(__file__).parent / own)
         run = im.train(
@@ -98,12 +99,13 @@ class Cell:
             "hardware": describe_hardware(resolve_device()),
             "precision": run.metrics[-1]["precision"],
             "training_accuracy": _accuracy(last, *data["train"]),  # on the labels as given, wrong ones too
-            "held_out": _scored(best, data["validation"], threat, "fast"),
+            "held_out": _scored(best, data["validation"], threat, "pgd40" if is_costly else "fast"),
         }
         if not test:
             return record
         # `pgd40` is much cheaper than `fast`, and is enough to compare two checkpoints of one run.
-        tests = {"test": (best, "fast"), "test_best": (best, "pgd40"), "test_last": (last, "pgd40")}
+        tests = {"test": (best, "fast")}
+        tests |= {} if is_costly else {"test_best": (best, "pgd40"), "test_last": (last, "pgd40")}
         return record | {key: _scored(model, data["test"], threat, by) for key, (model, by) in tests.items()}
 
 

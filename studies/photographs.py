@@ -1,23 +1,31 @@
-"""Which settings suit 4,000 photographs? Each trial does at most twice the arithmetic of the first."""
+"""Which settings suit 4,000 photographs? Each trial takes at most twice as long as the first."""
 
 from ledger import Cell, parser
-from wrong_labels import DEFAULT, finals
+from wrong_labels import SMOOTHED, finals
 
-LONGER = DEFAULT | {"objective.attack_steps": 2, "training.epochs": 60, "training.augment": ["crop", "flip"]}
-MUON = LONGER | {"training.optimizer": "muon", "training.epochs": 45}
-ONE_STEP = MUON | {"objective.attack_steps": 1, "training.epochs": 80, "training.batch_size": 128}
-ONE_STEP |= {"training.muon_weight_decay": 0.3, "training.weight_decay": 5e-4, "training.radius_ramp": 0.4}
+
+def changed(base, **training):
+    return base | {f"training.{key}": value for key, value in training.items()}
+
+
+MUON = changed(SMOOTHED, optimizer="muon", batch_size=128, muon_weight_decay=0.3, weight_decay=5e-4, radius_ramp=0.4)
+MUON = changed(MUON, augment=["crop", "flip"])
+ONE_STEP = changed(MUON, epochs=80) | {"objective.attack_steps": 1}
+TWO_STEPS = changed(MUON, epochs=60) | {"objective.attack_steps": 2}
+RESCNN = changed(SMOOTHED, optimizer="muon", decay="linear", augment=["crop", "flip"])
+RESCNN |= {"model": "rescnn", "objective.attack_steps": 2}
+LAST = {"validation.select": "last"}
 TRIALS = {
-    "short": DEFAULT,
-    "longer": LONGER,
-    "muon-more-decay": MUON | {"training.muon_weight_decay": 0.3},
+    "short": SMOOTHED,
     "one-step": ONE_STEP,
-    "one-step-resized-crop": ONE_STEP | {"training.augment": ["resized-crop", "flip"]},
-    "one-step-cutmix": ONE_STEP | {"training.cutmix": 0.5},
-    "one-step-all-cutmix": ONE_STEP | {"training.cutmix": 1, "training.muon_weight_decay": 0.1, "training.epochs": 90},
-    "one-step-awp": ONE_STEP | {"training.awp": 0.01, "training.muon_weight_decay": 0.2, "training.epochs": 55},
-    "one-step-adv-comp-sum": {key: value for key, value in ONE_STEP.items() if key != "objective.label_smoothing"}
-    | {"objective.name": "adv-comp-sum", "training.cutmix": 0.5, "training.epochs": 55},
+    "smoothing-0.5": ONE_STEP | {"objective.label_smoothing": 0.5},
+    "bounded": ONE_STEP | {"objective.name": "sup-comp-sum", "objective.tau": 1.4, "objective.label_smoothing": 0},
+    "long-step-cutmix": changed(ONE_STEP, cutmix=0.25, epochs=90) | {"objective.attack_step_size": 2} | LAST,
+    "rescnn": changed(TWO_STEPS, epochs=20, decay="linear") | {"model": "rescnn"} | LAST,
+    "rescnn-batch-64": changed(RESCNN, muon_weight_decay=0.3),
+    "rescnn-decay-0.6": changed(RESCNN, muon_weight_decay=0.6, batch_size=128, epochs=24),
+    "defaults": changed(RESCNN, muon_weight_decay=0.6, batch_size=128, epochs=24) | LAST,
+    "two-steps": changed(TWO_STEPS, epochs=70, radius_delay=0.1, muon_weight_decay=0.5) | LAST,
 }
 
 if __name__ == "__main__":

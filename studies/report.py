@@ -5,13 +5,14 @@ from itertools import product
 from pathlib import Path
 
 import finetuning
+import long_tail
 import numpy as np
 import photographs
 from ledger import RECORDS, Cell, flags, score, table
 from matplotlib.figure import Figure
 from scipy.stats import t as student
-from small_sets import LABELS, SETS, TASKS
-from wrong_labels import DEFAULT, FAMILY, QUB, TRIALS, chosen, finals
+from small_sets import LABELS, LONG_TAIL, SETS, TASKS
+from wrong_labels import BOUNDED, FAMILY, QUB, SMOOTHED, TRIALS, chosen, finals
 
 DOCS = Path(__file__).parents[1] / "docs"
 KINDS = ("clean", "robust")
@@ -35,7 +36,7 @@ def gap(runs, baseline, kind):
     """The mean difference and its 95% interval over seeds and examples, as `ironmargin compare` defines it."""
     differences = verdicts(runs, kind) - verdicts(baseline, kind)
     seeds, examples = differences.shape
-    over_seeds = student.ppf(0.975, seeds - 1) ** 2 * differences.mean(1).var(ddof=1) / seeds
+    over_seeds = student.ppf(0.975, seeds - 1) ** 2 * differences.mean(1).var(ddof=1) / seeds if seeds > 1 else 0
     return differences.mean(), np.sqrt(over_seeds + 1.96**2 * differences.mean(0).var(ddof=1) / examples)
 
 
@@ -43,23 +44,26 @@ def signed(mean, interval=None):
     return f"{mean:+.1f}".replace("-", "−") + ("" if interval is None else f" ± {interval:.1f}")
 
 
-def tuned(cell):
+def tuned(cell, objectives=TRIALS):
     """Each objective's final runs, or None unless all are there."""
-    names = {label: chosen(cell, trials) for label, trials in TRIALS.items()}
-    runs = {label: name and finals(cell, TRIALS[label][name]) for label, name in names.items()}
+    names = {label: chosen(cell, trials) for label, trials in objectives.items()}
+    runs = {label: name and finals(cell, objectives[label][name]) for label, name in names.items()}
     return runs if all(runs.values()) else None
 
 
+def best_of(runs):
+    return max(runs.values(), key=lambda each: verdicts(each, "score").mean())
+
+
 def headline(done):
-    rows = [
-        [
-            title(cell),
-            *map(pair, runs.values()),
-            *(signed(*gap(runs["ADV-COMP-SUM"], runs[rival], "robust")) for rival in ("PGD-AT", "TRADES")),
-        ]
-        for cell, runs in done.items()
-    ]
-    return table(["Data and labels", *TRIALS, "ADV-COMP-SUM − PGD-AT", "ADV-COMP-SUM − TRADES"], rows)
+    rows, gaps = [], []
+    for cell, runs in done.items():
+        default = finals(cell, BOUNDED)
+        gaps.append(gap(default, best_of(runs), "score"))
+        figures = (f"**{pair(each)}**" if each == best_of(runs) else pair(each) for each in runs.values())
+        rows.append([title(cell), *figures, pair(default), signed(*gaps[-1]) if any(gaps[-1]) else "0"])
+    rows.append(["Mean", *[""] * (len(TRIALS) + 1), signed(np.mean([mean for mean, _ in gaps]))])
+    return table(["Data and labels", *TRIALS, "The default, untuned", "Its score minus the best"], rows)
 
 
 def picture(done):
@@ -82,10 +86,11 @@ def picture(done):
 
 
 def final_runs(cell, runs):
-    """With the untuned default and QUB, where they were run."""
+    """With the two untuned defaults and QUB, where they were run."""
     named = {f"{label}, {chosen(cell, TRIALS[label])}": each for label, each in runs.items()}
-    named |= {"The default: PGD-AT, smoothing 0.2": finals(cell, DEFAULT), "QUB, untuned": finals(cell, QUB)}
-    best = max(runs.values(), key=lambda each: verdicts(each, "score").mean())
+    untuned = {"PGD-AT, bounded, τ = 1.5": BOUNDED, "PGD-AT, smoothing 0.2": SMOOTHED, "QUB": QUB}
+    named |= {f"{name}, untuned": finals(cell, trial) for name, trial in untuned.items() if name not in named}
+    best = best_of(runs)
     rows = [
         [
             name,
@@ -102,8 +107,8 @@ def final_runs(cell, runs):
     return table(["Three seeds", *columns], rows)
 
 
-def trials(cell):
-    runs = {(label, name): cell.run(trial) for label, each in TRIALS.items() for name, trial in each.items()}
+def trials(cell, objectives=TRIALS):
+    runs = {(label, name): cell.run(trial) for label, each in objectives.items() for name, trial in each.items()}
     rows = [[*key, f"{run['training_accuracy']:.1f}", pair([run], "held_out")] for key, run in runs.items() if run]
     return table(["Objective", "Trial", "Training", "Held out"], rows) if len(rows) > 1 else None
 
@@ -121,23 +126,44 @@ def family(cell):
     return table(["Comp-sum loss", "τ", "Training", "Test", "Minus τ = 1"], rows) if rows else None
 
 
+def imbalanced(cell):
+    if not (runs := tuned(cell, long_tail.TRIALS)):
+        return []
+    rows = [
+        [label, pair(each), "" if label == "Sampling" else signed(*gap(each, runs["Sampling"], "score"))]
+        for label, each in runs.items()
+    ]
+    return [table(["Three seeds", "Test", "Score minus sampling"], rows), trials(cell, long_tail.TRIALS)]
+
+
 def settings(cell, named):
-    rows = []
-    for name, trial in named.items():
-        if run := cell.run(trial):
-            tested, held_out_score = finals(cell, trial), f"{score(run['held_out']).mean():.1f}"
-            figures = f"{run['training_accuracy']:.1f}", pair([run], "held_out"), held_out_score
-            rows.append([f"`{name}`", *figures, pair(tested) if tested else ""])
-    return table(["Trial", "Training", "Held out", "Held-out score", "Test, three seeds"], rows) if rows else None
+    """Each trial, and those that were tested beside the first."""
+    runs = {name: run for name, trial in named.items() if (run := cell.run(trial))}
+    rows = [
+        [f"`{name}`", f"{run['training_seconds']:.0f}", f"{run['training_accuracy']:.1f}", pair([run], "held_out")]
+        for name, run in runs.items()
+    ]
+    tested = {name: each for name in runs if (each := finals(cell, named[name]))}
+    if not tested:
+        return []
+    first = next(iter(tested.values()))
+    gaps = [
+        [f"`{name}`", pair(each), *(signed(*gap(each, first, kind)) for kind in (*KINDS, "score") if each != first)]
+        for name, each in tested.items()
+    ]
+    gaps[0] += [""] * 3
+    return [
+        table(["Tested", "Test", "Gain, clean", "Gain, robust", "Gain in score"], gaps),
+        table(["Trial", "Seconds", "Training", "Held out"], rows),
+    ]
 
 
 def details(done):
-    sections = {
-        title(cell): [cell in done and final_runs(cell, done[cell]), trials(cell), family(cell)] for cell in CELLS
-    }
-    sections["Settings for 4,000 photographs"] = [settings(Cell("cifar10", "clean"), photographs.TRIALS)]
+    sections = {title(cell): [final_runs(cell, runs), trials(cell), family(cell)] for cell, runs in done.items()}
+    sections |= {f"{about.title}, with a long tail": imbalanced(Cell(data, LONG_TAIL)) for data, about in SETS.items()}
+    sections["Settings for 4,000 photographs"] = settings(Cell("cifar10", "clean"), photographs.TRIALS)
     for (task, about), model in product(TASKS.items(), finetuning.MODELS):
-        sections[f"Fine-tuning {model} on {about.title}"] = [settings(Cell(task, "clean"), finetuning.trials(model))]
+        sections[f"Fine-tuning the {model} on {about.title}"] = settings(Cell(task, "clean"), finetuning.trials(model))
     return "\n\n".join("\n\n".join([f"## {name}", *filter(None, each)]) for name, each in sections.items() if any(each))
 
 
@@ -148,7 +174,7 @@ def fill(page, text):
 
 
 if __name__ == "__main__":
-    done = {cell: runs for cell in CELLS if (runs := tuned(cell))}
+    done = {cell: runs for cell in CELLS if (runs := tuned(cell)) and finals(cell, BOUNDED)}
     fill(RECORDS / "README.md", details(done))
     fill(DOCS / "results.md", headline(done))
     picture(done)

@@ -13,6 +13,8 @@ from sklearn.datasets import load_digits
 import ironmargin as im
 
 LABELS = {"clean": "clean", "10": "10% redrawn", "30": "30% redrawn", "confused": "30% moved to the next class"}
+LONG_TAIL = "long-tail"  # true labels, but each class has fewer training examples than the one before
+RAREST_SHARE = 0.1
 
 
 def _digits(source):
@@ -36,6 +38,11 @@ def _images(source):
         return im.train(settings, data=source, out=f"{folder}/run", progress=False, report=False).split("train")
 
 
+def _twenty_classes(source):
+    x, y = _images(source)
+    return x[y < 20], y[y < 20]
+
+
 def _enlarged(x):
     """A pretrained network halves an image five times, which leaves too little of 32×32 pixels."""
     return torch.nn.functional.interpolate(x, size=64, mode="bilinear").clamp(0, 1)
@@ -49,6 +56,7 @@ class SmallSet:
     eps: float
     settings: dict
     prepare: Callable = torch.clone
+    is_costly: bool = False  # then it gets one seed, trials are scored by `pgd40`, and checkpoints are not compared
 
 
 # Spelled out, since a study of these settings may change their defaults.
@@ -59,6 +67,7 @@ _PHOTOGRAPHS = {
     "training.optimizer": "sgd",
     "training.weight_decay": 3e-3,
     "training.augment": ["shift", "flip"],
+    "validation.examples": 400,
 }
 _FINETUNE = {
     "objective.attack_steps": 2,
@@ -71,6 +80,7 @@ _FINETUNE = {
     "training.weight_decay": 0.05,
     "training.augment": ["resized-crop", "flip"],
     "training.radius_ramp": 0.3,
+    "validation.examples": 0,
 }
 SETS = {
     "digits": SmallSet("Digits", _digits, (1000, 200, 597), 2 / 16, {"model": "cnn", "training.epochs": 40}),
@@ -78,13 +88,15 @@ SETS = {
         "Landsat table", _satellite, (1000, 500, 2000), 4 / 255, {"model": "mlp", "training.epochs": 60}
     ),
     "fashion-mnist": SmallSet(
-        "Fashion-MNIST", _images, (2000, 500, 1000), 0.1, {"model": "cnn", "training.epochs": 32}
+        "Fashion-MNIST", _images, (2000, 500, 1000), 0.1, {"model": "mlp", "training.epochs": 32}
     ),
-    "cifar10": SmallSet("CIFAR-10", _images, (4000, 1000, 2000), 8 / 255, _PHOTOGRAPHS),
+    "cifar10": SmallSet("CIFAR-10", _images, (4000, 2000, 4000), 8 / 255, _PHOTOGRAPHS),
 }
 TASKS = {
-    "finetune-cifar10": SmallSet("CIFAR-10", _images, (1000, 500, 1000), 2 / 255, _FINETUNE, _enlarged),
-    "finetune-cifar100": SmallSet("CIFAR-100", _images, (2000, 500, 1000), 2 / 255, _FINETUNE, _enlarged),
+    "finetune-cifar10": SmallSet("CIFAR-10", _images, (500, 300, 500), 2 / 255, _FINETUNE, _enlarged, True),
+    "finetune-cifar100": SmallSet(
+        "20 classes of CIFAR-100", _twenty_classes, (600, 100, 500), 2 / 255, _FINETUNE, _enlarged, True
+    ),
 }
 ALL = SETS | TASKS
 
@@ -111,5 +123,9 @@ def splits(name, source, labels, seed):
     """The seed chooses the wrong labels, and never the examples. Only the test labels are all true."""
     *seen, test = _parts(name, source)
     generator = torch.Generator().manual_seed(seed)
+    if labels == LONG_TAIL:
+        (x, y), validation = seen
+        kept = torch.rand(y.shape, generator=generator) < RAREST_SHARE ** (y / y.max())
+        return {"train": (x[kept], y[kept]), "validation": validation, "test": test}
     train, validation = [(x, with_wrong_labels(y, labels, generator)) for x, y in seen]
     return {"train": train, "validation": validation, "test": test}
