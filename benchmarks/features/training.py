@@ -25,6 +25,7 @@ from ironmargin.models.dense import mlp
 EPS, CPU, cached_matrix_rate = 0.1, torch.device("cpu"), cache(matrix_rate)
 RUN = {"objective.attack_steps": 2, "training.epochs": 2, "training.batch_size": 64, "training.optimizer": "sgd"}
 RUN |= {"training.lr": 0.03, "validation.examples": 0, "evaluation.split": "none", "threat.eps": 0.03}
+RUN |= {"objective.label_smoothing": 0.2}  # the same loss at both sizes
 TRAIN = f"train --data both.npz --model {NETWORK} " + " ".join(f"--set {key}={value}" for key, value in RUN.items())
 
 

@@ -13,7 +13,7 @@ import ironmargin as im
 from ironmargin.cli.app import app as cli
 from ironmargin.cli.train import FLAG_KEYS
 from ironmargin.comparison.study import CompareConfig
-from ironmargin.config.settings import DEFAULT_OBJECTIVE, Config
+from ironmargin.config.settings import DEFAULT_OBJECTIVE, SMALL_SET_OBJECTIVE, Config
 from ironmargin.objectives import OBJECTIVES, option_names
 from ironmargin.settings import Settings
 
@@ -133,7 +133,10 @@ def _objective():
     """The options are the constructors' arguments."""
     common = option_names(im.Objective)
     meanings, defaults = _described(im.Objective), inspect.signature(im.Objective).parameters
-    default = "`{name}`, with a `label_smoothing` of {label_smoothing}".format(**DEFAULT_OBJECTIVE)
+    default = "`{name}` with a `label_smoothing` of {label_smoothing}".format(**DEFAULT_OBJECTIVE)
+    default += ", or for [some small sets](../results.md#the-defaults) `{name}` with a `tau` of {tau}".format(
+        **SMALL_SET_OBJECTIVE
+    )
     rows = [("`objective.name`", f"A name from the next table. <br>Default: {default}. Flag: `--objective`.")]
     for key in common:
         rows.append(

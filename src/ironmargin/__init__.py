@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ironmargin.lazy import lazy_exports
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 # OpenMP's threads spin 300,000 times before they sleep. When other programs hold the cores, that spinning keeps the
 # awaited thread from running, and a small model takes tens of times as long. It is read once, as torch loads.

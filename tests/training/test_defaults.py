@@ -56,7 +56,12 @@ def test_a_few_thousand_photographs_get_their_settings_unless_the_network_is_ano
     assert (tuned.config.model.spec, tuned.objective.attack_steps) == ("rescnn", 2)
     training = tuned.config.training
     assert (training.optimizer, training.epochs, training.batch_size, training.augment) == ("muon", 64, 50, ("crop",))
-    assert (other.config.training.optimizer, other.objective.attack_steps) == ("sgd", 5)
+    for plan in (other, *(planned({key: 0.1}, **photographs) for key in ("training.lr", "training.weight_decay"))):
+        assert (plan.config.model.spec, plan.config.training.optimizer, plan.objective.attack_steps) == (
+            "cnn",
+            "sgd",
+            5,
+        )
 
 
 @pytest.mark.parametrize(("size", "rate"), [(0.03, 0.0012), (0.25, 0.01)])
@@ -67,6 +72,14 @@ def test_the_rate_of_fine_tuning_follows_the_size_of_the_weights(size, rate):
     settings = {"training.augment": []}
     assert planned(settings, module=module, recipe="finetune").config.training.lr == rate
     assert planned(settings | {"training.lr": 0.5}, module=module, recipe="finetune").config.training.lr == 0.5
+    assert (
+        planned(settings | {"training.optimizer": "sgd"}, module=module, recipe="finetune").config.training.lr == 0.01
+    )
+
+
+def test_weights_from_before_the_attack_are_never_chosen(tmp_path):
+    run = quick(tmp_path, {"training.epochs": 3, "training.radius_delay": 0.7, "threat.eps": 0.9})
+    assert [epoch["best"] for epoch in run.metrics] == [False, False, True]
 
 
 @pytest.mark.filterwarnings("error::ironmargin.IronmarginWarning")

@@ -51,6 +51,6 @@ def check_sections(settings: Mapping[str, Any]) -> None:
 
 def check_radius(settings: Mapping[str, Any]) -> None:
     """For a new run, whose threat can come only from these settings or from a named data set."""
-    source = flattened(settings).get("data.source")
-    if source and "threat" not in settings and str(source).lower() not in locating.NAMED:
-        raise NoRadiusError.of(Path(source).name)
+    source, threat = flattened(settings).get("data.source"), settings.get("threat", {})
+    if source and threat.keys() <= {"norm"} and str(source).lower() not in locating.NAMED:
+        raise NoRadiusError.of(Path(source).name, threat.get("norm") or "linf")

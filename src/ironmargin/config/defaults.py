@@ -64,15 +64,17 @@ def _are_photographs(data: Data) -> bool:
     return data.input_shape[0] == 3 and "crop" in data.augment
 
 
-def is_tuned_for_photographs(model: ModelConfig, data: Data, examples: int) -> bool:
-    """Whether these are a few thousand photographs, on the network that their settings were tuned with."""
+def _takes_photograph_settings(config: Config, data: Data, examples: int) -> bool:
+    """They were tuned together, so another network, or a rate or decay that is meant for SGD, rules them out."""
+    model, training = config.model, config.training
     is_rescnn = model.spec in (None, _PHOTOGRAPH_SETTINGS["model.spec"]) and model.weights is None
-    return is_rescnn and _are_photographs(data) and _SOME_PHOTOGRAPHS <= examples < _MANY_EXAMPLES
+    is_muon = training.optimizer == "muon" or {training.optimizer, training.lr, training.weight_decay} == {None}
+    return is_rescnn and is_muon and _are_photographs(data) and _SOME_PHOTOGRAPHS <= examples < _MANY_EXAMPLES
 
 
 def small_set_defaults(config: Config, data: Data, labels: Tensor, threat: Threat) -> tuple[Config, str | None]:
     """What the studies of small sets found best, for the settings that were left open, and why."""
-    if is_tuned_for_photographs(config.model, data, len(labels)):
+    if _takes_photograph_settings(config, data, len(labels)):
         epochs = config.training.epochs or max(24, math.ceil(_PHOTOGRAPHS_SEEN / len(labels)))
         by_size = {"training.epochs": epochs} | ({} if epochs < _BRIEF else {"training.augment": data.augment})
         chosen = _with_missing(config, _PHOTOGRAPH_SETTINGS | by_size)
@@ -122,12 +124,12 @@ def training_defaults(
         optimizer="adamw" if fine_tuning else "muon" if many_images else "sgd",
         balance="sampling" if _is_imbalanced(labels) else "none",
     )
+    # Nothing tells whether the user's own network is trained, except a backbone that is spared.
+    is_trained = fine_tuning or config.backbone_lr_scale < 1
     if config.optimizer == "adamw":
-        # Nothing tells whether the user's own network is trained, except a backbone that is spared.
-        is_trained = fine_tuning or config.backbone_lr_scale < 1
         lr, weight_decay = config.lr or (_fine_tuning_rate(config, network) if is_trained else 2e-3), 0.05
     else:
-        lr, weight_decay = (0.01 if fine_tuning else 0.2), (5e-4 if count >= _MANY_EXAMPLES else 3e-3)
+        lr, weight_decay = (0.01 if is_trained else 0.2), (5e-4 if count >= _MANY_EXAMPLES else 3e-3)
     return _filled(config, lr=lr, weight_decay=weight_decay, augment=_augmentation(data, config.epochs or 0))
 
 
@@ -173,7 +175,7 @@ def attack_defaults(config: Config, kind: type[Objective], data: Data, examples:
     if not kind.is_adversarial or chosen.get("attack_rule", "sign") != "sign":
         return section
     sizes = chosen.get("attack_step_size")
-    steps = 2 if examples >= _MANY_EXAMPLES or is_tuned_for_photographs(config.model, data, examples) else 5
+    steps = 2 if examples >= _MANY_EXAMPLES or _takes_photograph_settings(config, data, examples) else 5
     if not any(part.can_project for part in threat.parts):
         steps = _DRAWS
     defaults: dict[str, Any] = {"attack_steps": len(sizes) if isinstance(sizes, list | tuple) else steps}

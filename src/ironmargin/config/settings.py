@@ -132,7 +132,7 @@ def _with_default_objective(options: Mapping[str, Any]) -> dict[str, Any]:
         having = [name for name in OBJECTIVES if key in option_names(name)]
         if having and DEFAULT_OBJECTIVE["name"] not in having:
             raise ValueError(
-                f"{key} is an option of {', '.join(having)}, and not of the default, {DEFAULT_OBJECTIVE['name']}. Name "
+                f"{key} is an option of {', '.join(having)}, and the default objective depends on the data. Name "
                 f"the objective too, as with --objective {having[0]}."
             )
     is_open = "label_smoothing" not in given

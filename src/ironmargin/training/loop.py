@@ -129,7 +129,8 @@ class Loop:
             "best": self.validate is None,
         }
         due = number % self.validate_every == 0 or number == self._epochs
-        if due and self.validate is not None:
+        # Weights that have met no attack must not become the best ones.
+        if due and self.validate is not None and not self._schedule.is_delayed(progress.step - 1):
             self._save()  # validation can outlast the notice that a scheduler gives, or run out of memory
             with self._final_weights():
                 validation = self.validate(self._model)

@@ -31,6 +31,10 @@ class Schedule:
     def is_past(self, share: float, step: int) -> bool:
         return step >= share * self.total_steps
 
+    def is_delayed(self, step: int) -> bool:
+        """Whether this step comes before the attack starts, as the last one never does."""
+        return step + 1 <= self.config.radius_delay * self.total_steps
+
     @property
     def _ramp_end(self) -> float:
         return min(1, self.config.radius_delay + self.config.radius_ramp)
@@ -40,7 +44,7 @@ class Schedule:
         if history and (steps := history[-1]["next_attack_steps"]) != objective.attack_steps:
             objective = changed(objective, attack_steps=steps, attack_step_size=None)
         delay = self.config.radius_delay
-        if not self.is_past(delay, step):
+        if self.is_delayed(step):
             return changed(objective, threat=objective.threat.with_eps(0), attack_steps=0, attack_step_size=None)
         if not self.is_past(self._ramp_end, step + 1):
             share = (step + 1 - delay * self.total_steps) / ((self._ramp_end - delay) * self.total_steps)
