@@ -60,8 +60,8 @@ def test_a_linear_runs_figures_are_the_exact_ones(cli, arrays, run):
     assert measured["clean_error"] < measured["adversarial_error"] < measured["scaled_loss"]
 
 
-def test_the_default_objective_gets_the_sharper_ceiling(cli, arrays, tmp_path):
-    command = ["theory", train(arrays, tmp_path / "run", {}), "--data", arrays[2]]
+def test_label_smoothing_gets_the_sharper_ceiling(cli, arrays, tmp_path):
+    command = ["theory", train(arrays, tmp_path / "run", {"label_smoothing": 0.2}), "--data", arrays[2]]
     measured, printed = json.loads(cli(*command, "--json").out)["measured"], cli(*command).out
     assert measured["adversarial_error"] < measured["scaled_excess"] < measured["scaled_loss"]
     assert printed.startswith("By ironmargin's bound for smoothed") and f"{measured['scaled_excess']:.4f}" in printed
