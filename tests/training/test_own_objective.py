@@ -159,7 +159,7 @@ def test_the_context_shows_the_runs_progress_and_average(tmp_path):
 @pytest.mark.slow
 def test_a_teacher_is_a_run_or_a_module_and_may_not_change(tmp_path):
     teacher = quick(tmp_path / "teacher", {"training.epochs": 1})
-    with pytest.warns(im.IronmarginWarning, match=r"pgd-at does not use training\.teacher"):
+    with pytest.warns(im.IronmarginWarning, match=r"sup-comp-sum does not use training\.teacher"):
         quick(tmp_path / "unused", {"training.teacher": teacher.path, "training.epochs": 1})
     by_path = quick(tmp_path / "path", {"training.teacher": teacher.path}, objective=Distilled)
     instance = Distilled(THREAT, attack_steps=2, attack_maximises="guided").with_state(teacher=teacher.model)

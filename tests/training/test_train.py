@@ -19,15 +19,15 @@ def test_the_command_goes_from_data_to_a_measured_model(tmp_path, monkeypatch, c
     done = cli(
         "train", "--data", "digits", "--model", "mlp", "--epochs", 6, "--set", "objective.attack_steps=2", "--json"
     )
-    result, run = json.loads(done.out), tmp_path / "runs" / "digits-pgd-at-1"
+    result, run = json.loads(done.out), tmp_path / "runs" / "digits-sup-comp-sum-1"
     assert 0.6 < result["robust_accuracy"] < result["clean_accuracy"]
     assert result == json.loads((run / "evaluation.json").read_text())
     assert len((run / "metrics.jsonl").read_text().splitlines()) == 6
-    assert "PGD adversarial training, with label smoothing 0.2" in done.err
+    assert "the supremum of the comp-sum loss (τ = 1.5" in done.err
     assert json.loads(cli("evaluate", run, "--json").out)["robust_accuracy"] == result["robust_accuracy"]
 
     assert cli("train", run / "config.yaml", "--set", "evaluation.split=none").code == 0
-    assert_same_weights(run, run.with_name("digits-pgd-at-2"))
+    assert_same_weights(run, run.with_name("digits-sup-comp-sum-2"))
 
 
 @pytest.mark.parametrize(
