@@ -8,7 +8,7 @@ from typing import Any
 from ironmargin.comparison.grids import Point
 from ironmargin.comparison.record import TrainedRun
 from ironmargin.comparison.study import Study, StudyEntry
-from ironmargin.config.defaults import training_defaults
+from ironmargin.config.defaults import has_imbalanced_classes
 from ironmargin.config.objective import title_of
 from ironmargin.config.settings import PATH_KEYS, Config, flattened, parse_config, short_name
 from ironmargin.data.cache import digest_of
@@ -23,7 +23,6 @@ from ironmargin.runtime.identity import MADE_BY
 from ironmargin.runtime.world import World
 from ironmargin.storage.folders import name_for
 from ironmargin.storage.migrations import settings_in_a_name
-from ironmargin.training.config import TrainingConfig
 
 # Where and how a run is carried out or scored, as opposed to what is learned.
 _CIRCUMSTANCES = (
@@ -128,9 +127,8 @@ def resolve(study: Study, entry: StudyEntry, point: Point, evaluations: list[Eva
 
 def _is_imbalanced(plan: RunPlan) -> bool:
     """Whether this run evens out the classes, or would if it were left to the trainer."""
-    unasked = training_defaults(TrainingConfig(), plan.config.model, plan.model, plan.data, plan.train.labels)
-    balances = {unasked.balance, plan.config.training.balance}
-    return balances != {"none"} or str(plan.config.validation.select).startswith("balanced")
+    is_asked = plan.config.training.balance != "none" or str(plan.config.validation.select).startswith("balanced")
+    return is_asked or has_imbalanced_classes(plan.train.labels)
 
 
 def _fingerprint(plan: RunPlan) -> str:

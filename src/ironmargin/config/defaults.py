@@ -50,7 +50,7 @@ def _filled(settings: S, **defaults: Any) -> S:
     return settings.model_copy(update=missing)
 
 
-def _is_imbalanced(labels: Tensor) -> bool:
+def has_imbalanced_classes(labels: Tensor) -> bool:
     return is_imbalanced(labels.bincount().tolist())
 
 
@@ -83,7 +83,7 @@ def small_set_defaults(config: Config, data: Data, labels: Tensor, threat: Threa
         len(labels) < _MANY_EXAMPLES
         and len(data.class_names) <= _FEW_CLASSES
         and threat.is_lp
-        and not (_are_photographs(data) or _is_imbalanced(labels) or starts_trained(config.model))
+        and not (_are_photographs(data) or has_imbalanced_classes(labels) or starts_trained(config.model))
     )
     if not (is_studied and isinstance(config.objective["name"], Unchosen)):
         return config, None
@@ -122,7 +122,7 @@ def training_defaults(
         batch_size=batch_size,
         epochs=min(100, max(10 if fine_tuning else 20, math.ceil(_FEWEST_STEPS / math.ceil(count / batch_size)))),
         optimizer="adamw" if fine_tuning else "muon" if many_images else "sgd",
-        balance="sampling" if _is_imbalanced(labels) else "none",
+        balance="sampling" if has_imbalanced_classes(labels) else "none",
     )
     # Nothing tells whether the user's own network is trained, except a backbone that is spared.
     is_trained = fine_tuning or config.backbone_lr_scale < 1
@@ -146,7 +146,7 @@ def validation_defaults(
     # With short epochs, validating after each would take as long as training.
     every = 1 if len(labels) >= 100 * training.batch_size else math.ceil(training.epochs / 10)
     select = "robust" if objective.is_adversarial else "clean"
-    if _is_imbalanced(labels):
+    if has_imbalanced_classes(labels):
         select = f"balanced-{select}"
     return _filled(config, examples=held_out, every=every, select=select if held_out else "last")
 
