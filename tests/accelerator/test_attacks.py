@@ -178,7 +178,8 @@ def test_an_attack_on_an_onnx_file_waits_only_for_its_verdicts(simulator, tmp_pa
             LINF.check(search.x)
             simulator.reset()
             attack(search)
-            assert simulator.waits.total() <= steps / 10
+            checks = sum(count for line, count in simulator.waits.items() if ".models." in line)
+            assert checks <= 1 + steps / 16 and simulator.waits.total() <= steps / 10
 
 
 @pytest.mark.slow
