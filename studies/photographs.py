@@ -14,7 +14,7 @@ ONE_STEP = changed(MUON, epochs=80) | {"objective.attack_steps": 1}
 TWO_STEPS = changed(MUON, epochs=60) | {"objective.attack_steps": 2}
 RESCNN = changed(SMOOTHED, optimizer="muon", decay="linear", augment=["crop", "flip"])
 RESCNN |= {"model": "rescnn", "objective.attack_steps": 2}
-LAST = {"validation.select": "last"}
+BEST, LAST = {"validation.select": "robust"}, {"validation.select": "last"}
 TRIALS = {
     "short": SMOOTHED,
     "one-step": ONE_STEP,
@@ -22,8 +22,8 @@ TRIALS = {
     "bounded": ONE_STEP | {"objective.name": "sup-comp-sum", "objective.tau": 1.4, "objective.label_smoothing": 0},
     "long-step-cutmix": changed(ONE_STEP, cutmix=0.25, epochs=90) | {"objective.attack_step_size": 2} | LAST,
     "rescnn": changed(TWO_STEPS, epochs=20, decay="linear") | {"model": "rescnn"} | LAST,
-    "rescnn-batch-64": changed(RESCNN, muon_weight_decay=0.3),
-    "rescnn-decay-0.6": changed(RESCNN, muon_weight_decay=0.6, batch_size=128, epochs=24),
+    "rescnn-batch-64": changed(RESCNN, muon_weight_decay=0.3, batch_size=64) | BEST,
+    "rescnn-decay-0.6": changed(RESCNN, muon_weight_decay=0.6, batch_size=128, epochs=24) | BEST,
     "defaults": changed(RESCNN, muon_weight_decay=0.6, batch_size=128, epochs=24) | LAST,
     "two-steps": changed(TWO_STEPS, epochs=70, radius_delay=0.1, muon_weight_decay=0.5) | LAST,
 }
